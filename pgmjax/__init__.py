@@ -1,0 +1,61 @@
+"""Probabilistic graphical models as tensor contractions.
+
+Names are imported on first use, so that `pgmjax.graph` and `--help` do not wait for JAX.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pgmjax import graph as graph
+    from pgmjax import io as io
+    from pgmjax.core.cases import Cases as Cases
+    from pgmjax.core.errors import Error as Error
+    from pgmjax.core.errors import EvidenceError as EvidenceError
+    from pgmjax.core.errors import FormatError as FormatError
+    from pgmjax.core.errors import ImpossibleEvidence as ImpossibleEvidence
+    from pgmjax.core.errors import ImpossibleRowsWarning as ImpossibleRowsWarning
+    from pgmjax.core.errors import ModelError as ModelError
+    from pgmjax.core.errors import TooLarge as TooLarge
+    from pgmjax.core.options import options as options
+    from pgmjax.factors.block import FactorBlock as FactorBlock
+    from pgmjax.factors.factor import Factor as Factor
+    from pgmjax.factors.table_cpd import TableCPD as TableCPD
+    from pgmjax.io import load as load
+    from pgmjax.models.bayesian import BayesianNetwork as BayesianNetwork
+    from pgmjax.models.markov import MarkovNetwork as MarkovNetwork
+
+__version__ = "0.1.0"
+
+_PACKAGES = ("graph", "io")
+_HOMES = {
+    "BayesianNetwork": "models.bayesian",
+    "Cases": "core.cases",
+    "Error": "core.errors",
+    "EvidenceError": "core.errors",
+    "Factor": "factors.factor",
+    "FactorBlock": "factors.block",
+    "FormatError": "core.errors",
+    "ImpossibleEvidence": "core.errors",
+    "ImpossibleRowsWarning": "core.errors",
+    "MarkovNetwork": "models.markov",
+    "ModelError": "core.errors",
+    "TableCPD": "factors.table_cpd",
+    "TooLarge": "core.errors",
+    "load": "io",
+    "options": "core.options",
+}
+__all__ = [*_HOMES, *_PACKAGES]  # noqa: PLE0604
+
+
+def __getattr__(name: str) -> object:
+    if name in _PACKAGES:
+        return import_module(f"pgmjax.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'pgmjax' has no attribute {name!r}")
+    globals()[name] = value = getattr(import_module(f"pgmjax.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

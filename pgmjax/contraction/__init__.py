@@ -1,0 +1,1 @@
+"""Tensor networks over integer indices: simplify, order, slice and run them."""

@@ -1,0 +1,1 @@
+"""Errors, options, variables and their states, and cases."""

@@ -1,0 +1,46 @@
+"""Every error that pgmjax raises on purpose, and the phrases that their messages share."""
+
+from collections.abc import Collection, Iterable
+from difflib import get_close_matches
+from itertools import islice
+
+
+class Error(Exception):
+    """The base of every pgmjax error."""
+
+
+class ModelError(Error, ValueError):
+    """A model, factor or graph is not valid."""
+
+
+class EvidenceError(Error, ValueError):
+    """A question names a variable, state or row that the model cannot accept."""
+
+
+class ImpossibleEvidence(Error):
+    """The evidence has probability zero, so nothing can be conditioned on it."""
+
+
+class TooLarge(Error):
+    """The exact answer would take too much memory or time. Nothing was allocated."""
+
+
+class FormatError(Error, ValueError):
+    """A file cannot be read."""
+
+
+class ImpossibleRowsWarning(RuntimeWarning):
+    """Some of many cases have probability zero. Only those rows are marked."""
+
+
+def listing(items: Collection[object], most: int = 12) -> str:
+    """The first few items, and how many more there are."""
+    shown = ", ".join(map(str, islice(items, most)))
+    return shown if len(items) <= most else f"{shown} and {len(items) - most:,} more"
+
+
+def suggestion(wrong: object, choices: Iterable[object]) -> str:
+    """A sentence to append that names the choice nearest in spelling, or nothing."""
+    spelt = {str(choice).casefold(): choice for choice in islice(choices, 10_000)}
+    nearest = get_close_matches(str(wrong).strip().casefold(), spelt, n=1)
+    return f" Did you mean {spelt[nearest[0]]!r}?" if nearest else ""

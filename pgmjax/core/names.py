@@ -1,0 +1,51 @@
+"""Variable names, and the one rule that tells one name from several."""
+
+from collections.abc import Hashable, Set
+from typing import Any, TypeAlias
+
+Name: TypeAlias = Hashable
+
+
+class Names(tuple[Name, ...]):
+    """An immutable list of names. Unlike a plain tuple, it always stands for several variables."""
+
+    __slots__ = ()
+    __hash__ = tuple.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return tuple.__eq__(self, tuple(other) if isinstance(other, list) else other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __getitem__(self, key: Any) -> Any:
+        item = tuple.__getitem__(self, key)
+        return Names(item) if isinstance(key, slice) else item
+
+    def __add__(self, other: Any) -> "Names":
+        return Names((*self, *other))
+
+    def __repr__(self) -> str:
+        return repr(list(self))
+
+
+def as_names(names: Any) -> Names:
+    """A list or set is several names, as is a range or any unhashable collection. A tuple is one.
+
+    The exception is the empty tuple, which is no names. A set is sorted, so that the axes of a
+    result do not depend on hashing.
+    """
+    if isinstance(names, Names):
+        return names
+    if isinstance(names, set | frozenset):
+        try:
+            return Names(sorted(names))
+        except TypeError:
+            return Names(sorted(names, key=repr))
+    if isinstance(names, tuple):
+        return Names([names] if names else [])
+    if isinstance(names, range | Set) or hasattr(names, "__next__"):
+        return Names(names)
+    if isinstance(names, Hashable):
+        return Names([names])
+    return Names(names.tolist() if hasattr(names, "tolist") else names)

@@ -1,0 +1,1 @@
+"""Tables and CPDs, and the blocks that models are made of."""

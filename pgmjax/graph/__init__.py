@@ -1,0 +1,1 @@
+"""Independence and structure, as plain functions on networkx graphs."""

@@ -1,0 +1,188 @@
+"""Greedy elimination orders on graphs given as integer adjacency sets.
+
+Eliminating a node joins its remaining neighbours. The node and those neighbours form a clique,
+whose size is the product of their weights. Scores are integers and ties go by node number, so
+the same input gives the same order on every Python.
+"""
+
+from collections.abc import Collection, Iterable, Sequence
+from heapq import heapify, heappop, heappush
+from math import inf, prod
+from random import Random
+from typing import Literal, NamedTuple, TypeAlias
+
+Heuristic: TypeAlias = Literal["min-size", "min-fill", "weighted-min-fill", "sweep"]
+
+
+class Elimination(NamedTuple):
+    """An order, each node's neighbours when it was eliminated, and the summed clique sizes."""
+
+    order: list[int]
+    neighbours: list[set[int]]
+    cost: int
+    finished: bool
+
+
+def adjacency_of(cliques: Iterable[Collection[int]], count: int) -> list[set[int]]:
+    """The graph on `count` nodes that joins every two members of each clique."""
+    adjacency: list[set[int]] = [set() for _ in range(count)]
+    for clique in cliques:
+        for node in clique:
+            adjacency[node].update(clique)
+    for node, neighbours in enumerate(adjacency):
+        neighbours.discard(node)
+    return adjacency
+
+
+def eliminate(
+    adjacency: Sequence[set[int]],
+    weights: Sequence[int],
+    heuristic: Heuristic = "min-fill",
+    *,
+    stages: Sequence[Iterable[int]] | None = None,
+    seed: int | None = None,
+    limit: float = inf,
+) -> Elimination:
+    """Repeatedly eliminate the node with the least score.
+
+    `min-size` scores the clique's size, `min-fill` the edges to add, and `weighted-min-fill` those
+    edges by the product of their ends' weights. `sweep` grows one front across the graph, which
+    suits grids. Each of `stages` is used up before the next, and a node in none of them stays.
+    A `seed` perturbs the scores. The search stops unfinished once its cost passes `limit`.
+    """
+    graph = _SCORES[heuristic]([set(neighbours) for neighbours in adjacency], weights)
+    if seed is None:
+        noise = [1] * len(adjacency)
+    else:
+        random = Random(seed)
+        spread = 2 ** (6 + seed % 5)
+        noise = [1024 + int(random.random() * spread) for _ in adjacency]
+    order: list[int] = []
+    neighbours: list[set[int]] = []
+    cost = 0
+    for stage in [range(len(adjacency))] if stages is None else stages:
+        waiting = {node: graph.score(node) * noise[node] for node in stage}
+        heap = [(score, node) for node, score in waiting.items()]
+        heapify(heap)
+        while waiting:
+            score, node = heappop(heap)
+            if waiting.get(node) != score:
+                continue
+            del waiting[node]
+            around = graph.adjacency[node]
+            cost += prod([weights[other] for other in around], start=weights[node])
+            if cost > limit:
+                return Elimination(order, neighbours, cost, False)
+            order.append(node)
+            neighbours.append(around)
+            for other in graph.remove(node):
+                if other in waiting and (score := graph.score(other) * noise[other]) != waiting[other]:
+                    waiting[other] = score
+                    heappush(heap, (score, other))
+    return Elimination(order, neighbours, cost, True)
+
+
+class _Sizes:
+    """A shrinking graph that scores a node by the size of its clique."""
+
+    # Past this many neighbours a node is scored by their count, so that a hub costs no more than a leaf.
+    CROWD = 64
+
+    def __init__(self, adjacency: list[set[int]], weights: Sequence[int]) -> None:
+        self.adjacency = adjacency
+        self.weights = weights
+
+    def score(self, node: int) -> int:
+        around, weights = self.adjacency[node], self.weights
+        if len(around) > self.CROWD:
+            return len(around) << 256
+        return prod([weights[other] for other in around])
+
+    def remove(self, node: int) -> Iterable[int]:
+        """Eliminate a node, and give those whose scores may have changed."""
+        around = self.adjacency[node]
+        for other in around:
+            theirs = self.adjacency[other]
+            theirs |= around
+            theirs.discard(other)
+            theirs.discard(node)
+        return around
+
+
+class _Sweep(_Sizes):
+    """Scores a node by how far it would widen the one front of eliminated nodes, oldest first."""
+
+    def __init__(self, adjacency: list[set[int]], weights: Sequence[int]) -> None:
+        super().__init__(adjacency, weights)
+        self.reached: dict[int, int] = {}
+
+    def score(self, node: int) -> int:
+        count = len(self.adjacency)
+        if node not in self.reached:
+            return (count + len(self.adjacency[node])) * count * 4
+        return len(self.adjacency[node]) * count * 4 + self.reached[node]
+
+    def remove(self, node: int) -> Iterable[int]:
+        for other in sorted(self.adjacency[node]):
+            self.reached.setdefault(other, len(self.reached))
+        return super().remove(node)
+
+
+class _Fills(_Sizes):
+    """Keeps each node's weighted count of missing edges up to date, edge by edge."""
+
+    def __init__(self, adjacency: list[set[int]], weights: Sequence[int]) -> None:
+        super().__init__(adjacency, weights)
+        self.uniform = set(weights) == {1}
+        self.degree = [self.weigh(around) for around in adjacency]
+        twice = [0] * len(adjacency)
+        for a, around in enumerate(adjacency):
+            for b in around:
+                if a < b:
+                    shared = self.weigh(around & adjacency[b])
+                    twice[a] += weights[b] * (self.degree[a] - weights[b] - shared)
+                    twice[b] += weights[a] * (self.degree[b] - weights[a] - shared)
+        self.fill = [count // 2 for count in twice]
+
+    def weigh(self, nodes: set[int]) -> int:
+        return len(nodes) if self.uniform else sum(map(self.weights.__getitem__, nodes))
+
+    def score(self, node: int) -> int:
+        return (self.fill[node] << 20) + self.degree[node]
+
+    def remove(self, node: int) -> Iterable[int]:
+        adjacency, weights, degree, fill = self.adjacency, self.weights, self.degree, self.fill
+        around = adjacency[node]
+        changed = set(around)
+        for a in around:
+            if not fill[node]:
+                break
+            for b in around - adjacency[a] - {a}:
+                common = adjacency[a] & adjacency[b]
+                edge, shared = weights[a] * weights[b], self.weigh(common)
+                for other in common:
+                    fill[other] -= edge
+                changed |= common
+                for near, far in (a, b), (b, a):
+                    fill[near] += weights[far] * (degree[near] - shared)
+                    degree[near] += weights[far]
+                    adjacency[near].add(far)
+        clique = degree[node] + weights[node]
+        for other in around:
+            fill[other] -= weights[node] * (degree[other] + weights[other] - clique)
+            degree[other] -= weights[node]
+            adjacency[other].discard(node)
+        return changed
+
+
+class _UnweightedFills(_Fills):
+    def __init__(self, adjacency: list[set[int]], weights: Sequence[int]) -> None:
+        super().__init__(adjacency, [1] * len(weights))
+
+
+_SCORES: dict[Heuristic, type[_Sizes]] = {
+    "min-size": _Sizes,
+    "min-fill": _UnweightedFills,
+    "weighted-min-fill": _Fills,
+    "sweep": _Sweep,
+}

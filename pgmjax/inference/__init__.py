@@ -1,0 +1,1 @@
+"""The verbs, written once over blocks of factors: evidence in, labelled answers out."""

@@ -1,0 +1,1 @@
+"""The kinds of model: validation, conversions and thin methods."""
