@@ -29,11 +29,11 @@ class Names(tuple[Name, ...]):
         return repr(list(self))
 
 
-def as_names(names: Any) -> Names:
+def as_names(names: Any, count: int | None = None) -> Names:
     """A list or set is several names, as is a range or any unhashable collection. A tuple is one.
 
-    The exception is the empty tuple, which is no names. A set is sorted, so that the axes of a
-    result do not depend on hashing.
+    The exceptions are the empty tuple, and a tuple of exactly the `count` names that an array's
+    shape calls for. A set is sorted, so that the axes of a result do not depend on hashing.
     """
     if isinstance(names, Names):
         return names
@@ -43,7 +43,7 @@ def as_names(names: Any) -> Names:
         except TypeError:
             return Names(sorted(names, key=repr))
     if isinstance(names, tuple):
-        return Names([names] if names else [])
+        return Names(names if len(names) in (0, count) else [names])
     if isinstance(names, range | Set) or hasattr(names, "__next__"):
         return Names(names)
     if isinstance(names, Hashable):

@@ -1,0 +1,157 @@
+"""Many cases as one array of state positions."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, final
+
+import jax
+import numpy as np
+
+from pgmjax.core.arrays import Array, as_floats, is_traced
+from pgmjax.core.domain import Domain
+from pgmjax.core.errors import EvidenceError, listing
+from pgmjax.core.labels import GAP, checked_states
+from pgmjax.core.names import Name, Names, as_names
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+@final
+@jax.tree_util.register_pytree_node_class
+class Cases:
+    """Cases as positions: `codes[row, column]` is the state of `variables[column]`, or -1 for a gap.
+
+    `values` holds the `continuous` columns, with NaN for a gap. Which columns are `complete` is
+    static: those are fixed before planning, and all patterns of gaps in the others share one
+    compilation. Codes with no axis of rows are one case, as they are under `vmap`.
+    """
+
+    variables: Names
+    codes: Array
+    states: Domain | None
+    continuous: Names
+    values: Array | None
+    complete: tuple[bool, ...]
+    index: "pd.Index | None" = None
+
+    def __init__(
+        self,
+        variables: Any,
+        codes: Any,
+        *,
+        states: Mapping[Name, Any] | None = None,
+        continuous: Any = (),
+        values: Any = None,
+    ) -> None:
+        codes = _integers(codes)
+        self.variables = as_names(variables, codes.shape[-1] if codes.ndim else None)
+        self.continuous = as_names(continuous)
+        names = self.variables + self.continuous
+        if len(set(names)) < len(names):
+            raise EvidenceError(f"{next(n for i, n in enumerate(names) if n in names[:i])!r} is named twice")
+        if codes.shape[-1:] != (len(self.variables),):
+            raise EvidenceError(
+                f"codes have shape {codes.shape}, but need a last axis of {len(self.variables)}, "
+                f"one column for each of {listing(self.variables)}"
+            )
+        self.values = None if values is None else as_floats(values)
+        expected = (*codes.shape[:-1], len(self.continuous))
+        if (values is not None or self.continuous) and np.shape(self.values) != expected:  # type: ignore[arg-type]
+            raise EvidenceError(f"values must have shape {expected}, one column for each continuous variable")
+        self.states = None if states is None else _domain(self.variables, states)
+        if is_traced(codes):
+            self.codes, self.complete = codes, (False,) * len(self.variables)
+            return
+        sizes = [2**31 - 1] * len(self.variables) if self.states is None else self.states.sizes
+        self.complete = check_codes(self.variables, codes, sizes)
+        self.codes = np.array(codes, np.int32, order="F")
+        self.codes.flags.writeable = False
+
+    @classmethod
+    def of(cls, domain: Domain, codes: Array, complete: tuple[bool, ...], index: Any = None) -> "Cases":
+        """Cases from codes that are known to be valid."""
+        cases = cls.tree_unflatten((domain.names, domain, Names(), complete), (codes, None))
+        cases.index = index
+        return cases
+
+    def __len__(self) -> int:
+        return len(self.codes)
+
+    def __getitem__(self, rows: Any) -> "Cases":
+        """Some of the rows. The columns that count as complete stay the same, so minibatches compile once."""
+        if isinstance(rows, tuple | str) or self.codes.ndim < 2:
+            raise EvidenceError("Cases are indexed by rows alone; .to_pandas() gives columns by name")
+        cases: Cases = jax.tree.map(lambda leaf: leaf[rows], self)
+        if self.index is not None and np.ndim(rows) + isinstance(rows, slice) == 1 and not is_traced(rows):
+            cases.index = self.index[rows if isinstance(rows, slice) else np.asarray(rows)]
+        return cases
+
+    def __repr__(self) -> str:
+        rows = " x ".join(f"{size:,}" for size in np.shape(self.codes)[:-1]) or "1"
+        return f"<Cases: {rows} of {listing(self.variables + self.continuous)}>"
+
+    def to_pandas(self) -> "pd.DataFrame":
+        """The labels, as categorical columns. Without `states`, the positions."""
+        import pandas as pd
+
+        index = row_index(self.codes.shape[:-1], self.index)
+        codes = np.asarray(self.codes).reshape(len(index), len(self.variables))
+        columns = []
+        for at, column in enumerate(codes.T):
+            labels = range(column.max(initial=0) + 1) if self.states is None else self.states.labels[at]
+            columns.append(pd.Categorical.from_codes(column, pd.Index(labels, tupleize_cols=False)))
+        if self.values is not None:
+            columns.extend(np.asarray(self.values).reshape(len(index), len(self.continuous)).T)
+        frame = pd.DataFrame(dict(enumerate(columns)), index=index)
+        frame.columns = pd.Index(list(self.variables + self.continuous), tupleize_cols=False)
+        return frame
+
+    def tree_flatten(self) -> tuple[tuple[Array, Array], tuple[Any, ...]]:
+        return (self.codes, self.values), (self.variables, self.states, self.continuous, self.complete)
+
+    @classmethod
+    def tree_unflatten(cls, static: tuple[Any, ...], leaves: tuple[Array, Array]) -> "Cases":
+        cases = object.__new__(cls)
+        cases.variables, cases.states, cases.continuous, cases.complete = static
+        cases.codes, cases.values = leaves
+        return cases
+
+
+def check_codes(names: Names, codes: Array, sizes: Any) -> tuple[bool, ...]:
+    """Refuse a code that is neither a position nor a gap, and say which columns have no gaps."""
+    rows = tuple(range(codes.ndim - 1))
+    least, most = codes.min(rows, initial=0), codes.max(rows, initial=0)
+    for at in np.flatnonzero((least < GAP) | (most >= np.asarray(sizes))):
+        column = codes[..., at].ravel()
+        row = np.argmax((column < GAP) | (column >= sizes[at]))
+        raise EvidenceError(
+            f"row {row}, column {names[at]}: code {column[row]} is neither a position "
+            f"(0 to {sizes[at] - 1}) nor -1 for a gap"
+        )
+    return tuple((least >= 0).tolist())
+
+
+def row_index(shape: tuple[int, ...], index: "pd.Index | None") -> "pd.Index":
+    """Labels for the leading axes of a result: the DataFrame's own for the first, where it had some."""
+    import pandas as pd
+
+    levels = [pd.RangeIndex(size) for size in shape or (1,)]
+    if index is not None:
+        levels[0] = index
+    return levels[0] if len(levels) == 1 else pd.MultiIndex.from_product([list(level) for level in levels])
+
+
+def _integers(codes: Any) -> Array:
+    try:
+        array = jax.numpy.asarray(codes) if is_traced(codes) else np.asarray(codes)
+    except ValueError as error:
+        raise EvidenceError(f"codes must be a rectangular array of integers: {error}") from None
+    if array.size and array.dtype.kind not in "iub":
+        raise EvidenceError(f"codes must be integer positions, not {array.dtype}; model.encode(frame) takes labels")
+    return array if array.dtype.kind == "i" else array.astype(int)
+
+
+def _domain(variables: Names, states: Mapping[Name, Any]) -> Domain:
+    if missing := [name for name in variables if name not in states]:
+        raise EvidenceError(f"states= gives no labels for {listing(missing)}")
+    return Domain(variables, [checked_states(name, states[name]) for name in variables])

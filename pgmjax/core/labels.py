@@ -1,0 +1,111 @@
+"""States, and which of them a label means. A label is never taken for a position."""
+
+import re
+from collections.abc import Hashable
+from decimal import Decimal
+from functools import lru_cache
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from pgmjax.core.errors import EvidenceError, ModelError, listing, suggestion
+from pgmjax.core.names import Name
+
+Label: TypeAlias = Hashable
+States: TypeAlias = tuple[Label, ...]
+
+GAP = -1
+
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d{1,4})?")
+# What pandas.read_csv turns into a gap unless it is told not to.
+_READ_AS_GAP = frozenset(
+    "#N/A|#N/A N/A|#NA|-1.#IND|-1.#QNAN|-NaN|-nan|1.#IND|1.#QNAN|<NA>|N/A|NA|NULL|NaN|None|n/a|nan|null".split("|")
+)
+
+
+@lru_cache(maxsize=256)
+def default_states(count: int) -> States:
+    """0..count-1."""
+    return tuple(range(count))
+
+
+def checked_states(name: Name, labels: Any) -> States:
+    """A variable's declared labels as a tuple, refusing any that evidence could not name."""
+    if isinstance(labels, str | bytes | set | frozenset) or not hasattr(labels, "__iter__"):
+        raise ModelError(f"the states of {name} must be a list of labels in table order, not {labels!r}")
+    states = tuple([plain(label) for label in labels])
+    for label in states:
+        if type(label) is not str and (not isinstance(label, Hashable) or is_null(label)):
+            raise ModelError(f"{label!r} cannot be a state of {name}: a label is hashable, and not None or NaN")
+    if not states:
+        raise ModelError(f"{name} has no states")
+    if len(set(states)) < len(states):
+        repeated = next(label for at, label in enumerate(states) if label in states[:at])
+        raise ModelError(f"{name} has the state {repeated!r} twice")
+    return states
+
+
+def plain(label: Any) -> Any:
+    """A NumPy or JAX scalar as the Python value that it holds."""
+    if isinstance(label, np.float32):
+        return float(str(label))
+    if getattr(label, "shape", None) == () and label.dtype.kind != "M":
+        return label.item()
+    return label
+
+
+def is_null(label: Any) -> bool:
+    """Whether this is None, NaN or one of pandas's missing values."""
+    if isinstance(label, float | np.floating):
+        return bool(np.isnan(label))
+    return label is None or type(label).__name__ in ("NAType", "NaTType")
+
+
+def same_labels(a: States, b: States) -> bool:
+    """Equality that tells (False, True) from (0, 1)."""
+    return a is b or (a == b and list(map(type, a)) == list(map(type, b)))
+
+
+def state_lost_by_pandas(states: States) -> str | None:
+    """A state that `pandas.read_csv` would have turned into a gap, if there is one."""
+    return next((label for label in states if isinstance(label, str) and label in _READ_AS_GAP), None)
+
+
+def position(states: States, label: Any) -> int:
+    """Where the state that `label` means stands, or GAP for a missing value or blank text.
+
+    A label may differ from its state in case, surrounding spaces or number spelling, provided
+    that only one state matches.
+    """
+    if type(label) is str and label in states:
+        return states.index(label)
+    label = plain(label)
+    if is_null(label):
+        return GAP
+    if not isinstance(label, Hashable) or hasattr(label, "shape"):
+        raise EvidenceError(
+            f"a {type(label).__name__} is not one state ({listing(states)}). Many cases, and traced ones, "
+            "go in a DataFrame or pj.Cases; soft evidence goes in likelihood=."
+        )
+    if label in states:
+        at = states.index(label)
+        if isinstance(label, bool) == isinstance(states[at], bool):
+            return at
+    spelling = _spelling(label)
+    matches = [at for at, state in enumerate(states) if _spelling(state) == spelling]
+    if len(matches) == 1:
+        return matches[0]
+    if matches:
+        raise EvidenceError(f"{label!r} could be any of the states {listing([repr(states[i]) for i in matches])}.")
+    if spelling == "":
+        return GAP
+    # True and 1 are the same label only for a variable that is plainly a flag.
+    flag = {"true": 1, "false": 0}.get(spelling, spelling)
+    if set(states) <= {0, 1} and flag in states:
+        return states.index(flag)
+    raise EvidenceError(f"{label!r} is not a state ({listing(states)}).{suggestion(label, states)}")
+
+
+def _spelling(label: Label) -> Any:
+    text = str(label).strip().casefold()
+    return Decimal(text) if _NUMBER.fullmatch(text) else text

@@ -1,0 +1,134 @@
+"""Blocks: many factors of one shape, with no Python object for each."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple, final
+
+import jax
+import numpy as np
+
+from pgmjax.core.arrays import Array, unshared
+from pgmjax.core.domain import Domain
+from pgmjax.core.errors import ModelError
+from pgmjax.core.labels import default_states, plain
+from pgmjax.core.names import Name, Names
+from pgmjax.factors.alignment import merged_states, relabelled
+from pgmjax.factors.checks import checked_entries
+from pgmjax.factors.factor import Factor, Table
+from pgmjax.factors.table_cpd import TableCPD
+
+
+@final
+class FactorBlock:
+    """Factors of one shape for a `MarkovNetwork`, one for each row of an (n, arity) array of names.
+
+    The table has an axis for each column and is shared by all rows, or has a further leading axis
+    with a table for each row.
+
+    >>> len(FactorBlock([[0, 1], [1, 2], [2, 0]], [[2, 1], [1, 2]]))
+    3
+    """
+
+    def __init__(self, scopes: Any, values: Any = None, *, log_values: Any = None) -> None:
+        self.parameters, self.is_log, self.fits_float32 = checked_entries(values, log_values, self.title)
+        names, self.members = _numbered(scopes)
+        count, arity = self.members.shape
+        shape = self.parameters.shape
+        self.stacked = len(shape) == arity + 1
+        if len(shape) != arity + self.stacked or shape[: self.stacked] not in ((), (count,)) or 0 in shape[self.stacked :]:
+            raise ModelError(
+                f"a block of {count} factors on {arity} variables each needs one table with {arity} axes, "
+                f"or {count} of them stacked, but has shape {shape}"
+            )
+        ordered = np.sort(self.members, axis=1)
+        for row in np.flatnonzero((ordered[:, 1:] == ordered[:, :-1]).any(axis=1))[:1]:
+            raise ModelError(f"row {row} of a block names a variable twice: {[names[i] for i in self.members[row]]}")
+        self.scope, self.declared = Names(names), (None,) * len(names)
+        axes = np.broadcast_to(np.array(shape[self.stacked :], int), self.members.shape)
+        sizes = np.zeros(len(names), int)
+        sizes[self.members] = axes
+        for row, column in np.argwhere(sizes[self.members] != axes)[:1]:
+            member = self.members[row, column]
+            raise ModelError(f"{names[member]} has both {sizes[member]} and {axes[row, column]} states in a block")
+        self.sizes = tuple(sizes.tolist())
+
+    def __len__(self) -> int:
+        return len(self.members)
+
+    def title(self) -> str:
+        """How messages refer to this block."""
+        return "a block of factors"
+
+
+def _numbered(scopes: Any) -> tuple[list[Name], Array]:
+    """The distinct names in an array of them, and the array with their numbers in their place."""
+    if isinstance(scopes, np.ndarray | jax.Array) and scopes.ndim == 2 and scopes.dtype != object:
+        names, members = np.unique(np.asarray(scopes), return_inverse=True)
+        return names.tolist(), members.reshape(scopes.shape)
+    numbers: dict[Name, int] = {}
+    try:
+        members = np.array([[numbers.setdefault(plain(name), len(numbers)) for name in row] for row in scopes], int)
+    except (TypeError, ValueError):
+        members = np.empty(0, int)
+    if members.ndim != 2 or any(isinstance(row, str) for row in scopes):
+        raise ModelError("a block's scopes must be an (n, arity) array of variable names")
+    return list(numbers), members
+
+
+class Form(NamedTuple):
+    """All that is static about a block."""
+
+    # The (n, arity) variable numbers, as bytes so that they hash and compare by value.
+    packed: bytes
+    length: int
+    shape: tuple[int, ...]
+    stacked: bool
+    is_log: bool
+    # Whether each factor is normalised over its last variable, and so may be pruned when that is barren.
+    conditional: bool
+
+    @property
+    def indices(self) -> Array:
+        """The (n, arity) variable numbers."""
+        return np.frombuffer(self.packed, np.int32).reshape(self.length, len(self.shape))
+
+
+class Block(NamedTuple):
+    """A block inside a model. A single factor is a block of one."""
+
+    form: Form
+    parameters: Array
+    fits_float32: bool
+
+    def factor(self, row: int, domain: Domain) -> Table:
+        """One of the factors, with the model's labels."""
+        numbers = self.form.indices[row].tolist()
+        return (TableCPD if self.form.conditional else Factor).of(
+            Names([domain.names[i] for i in numbers]),
+            self.parameters[row] if self.form.stacked else unshared(self.parameters),
+            tuple([domain.labels[i] for i in numbers]),
+            self.form.is_log,
+            self.fits_float32,
+        )
+
+
+def assemble(
+    factors: list[Table | FactorBlock], states: Mapping[Name, Any], first: list[Name]
+) -> tuple[Domain, list[Block]]:
+    """A model's variables, starting with `first`, and its factors as blocks over their numbers."""
+    known = merged_states(factors, states)
+    names = dict.fromkeys([*first, *known])
+    domain = Domain(names, [known[name][0] or default_states(known[name][1]) for name in names])
+    blocks = []
+    for factor in factors:
+        numbers = np.array([domain.numbers[name] for name in factor.scope], np.int32)
+        if isinstance(factor, FactorBlock):
+            table, length, stacked = factor.parameters, len(factor), factor.stacked
+            numbers = numbers[factor.members]
+        else:
+            if factor.parameters.ndim != len(factor.scope):
+                raise ModelError(f"{factor.title()} has an axis of rows, so it is many factors and not one")
+            table = relabelled(factor.parameters, factor.declared, [domain[name] for name in factor.scope])
+            length, stacked = 1, False
+        form = Form(numbers.tobytes(), length, table.shape[stacked:], stacked, factor.is_log, isinstance(factor, TableCPD))
+        blocks.append(Block(form, table, factor.fits_float32))
+    return domain, blocks
