@@ -22,9 +22,9 @@ def is_traced(*trees: object) -> bool:
 
 
 def namespace(*arrays: Array) -> ModuleType:
-    """`jax.numpy` if any array is traced, otherwise NumPy."""
+    """`jax.numpy` if any array is JAX's, traced or not, otherwise NumPy."""
     for array in arrays:
-        if isinstance(array, jax.core.Tracer):
+        if array is not None and type(array) is not np.ndarray and isinstance(array, jax.Array):
             return jnp
     return np
 

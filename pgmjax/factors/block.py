@@ -1,6 +1,7 @@
 """Blocks: many factors of one shape, with no Python object for each."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from struct import iter_unpack
 from typing import Any, NamedTuple, final
 
 import jax
@@ -27,6 +28,8 @@ class FactorBlock:
     >>> len(FactorBlock([[0, 1], [1, 2], [2, 0]], [[2, 1], [1, 2]]))
     3
     """
+
+    checked = True
 
     def __init__(self, scopes: Any, values: Any = None, *, log_values: Any = None) -> None:
         self.parameters, self.is_log, self.fits_float32 = checked_entries(values, log_values, self.title)
@@ -90,6 +93,11 @@ class Form(NamedTuple):
     def indices(self) -> Array:
         """The (n, arity) variable numbers."""
         return np.frombuffer(self.packed, np.int32).reshape(self.length, len(self.shape))
+
+    @property
+    def scopes(self) -> Iterable[tuple[int, ...]]:
+        """The same numbers, as a tuple for each factor."""
+        return iter_unpack(f"{len(self.shape)}i", self.packed) if self.shape else [()] * self.length
 
 
 class Block(NamedTuple):

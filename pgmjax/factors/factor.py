@@ -32,6 +32,8 @@ class Table:
     # Each variable's labels, or None where they are left to the model.
     declared: tuple[States | None, ...]
     index: "pd.Index | None" = None
+    # Whether a constructor has seen these very numbers.
+    checked = False
 
     # Makes `numpy_scalar * factor` come to `__rmul__`.
     __array_ufunc__ = None
@@ -56,7 +58,7 @@ class Table:
     def _build(self, scope: Names, entries: tuple[Array, bool, bool], states: Mapping[Name, Any] | None) -> None:
         table, is_log, fits = entries
         declared = tuple([checked_states(n, states[n]) if states and n in states else None for n in scope])
-        self.__dict__.update(scope=scope, parameters=table, declared=declared, is_log=is_log, fits_float32=fits)
+        self.__dict__.update(scope=scope, parameters=table, declared=declared, is_log=is_log, fits_float32=fits, checked=True)
         if len(set(scope)) < len(scope):
             raise ModelError(f"{self.title()} names a variable twice")
         if table.ndim != len(scope) or 0 in table.shape:

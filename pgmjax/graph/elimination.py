@@ -71,10 +71,10 @@ def eliminate(
             del waiting[node]
             around = graph.adjacency[node]
             cost += prod([weights[other] for other in around], start=weights[node])
-            if cost > limit:
-                return Elimination(order, neighbours, cost, False)
             order.append(node)
             neighbours.append(around)
+            if cost > limit:
+                return Elimination(order, neighbours, cost, False)
             for other in graph.remove(node):
                 if other in waiting and (score := graph.score(other) * noise[other]) != waiting[other]:
                     waiting[other] = score

@@ -1,0 +1,67 @@
+"""The one way in: simplify and plan a job, then run it on the executor that suits it."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from pgmjax.contraction.network import Network, Task
+from pgmjax.contraction.plan import Plan, plan_for
+from pgmjax.contraction.results import Result
+from pgmjax.contraction.simplify import Simplified, simplify
+from pgmjax.contraction.tables import Tables
+from pgmjax.contraction.tiles import run_concrete
+from pgmjax.core.arrays import Array, namespace
+from pgmjax.core.options import Options, current_options
+
+# A few levels of effort, so that jobs of about one size share their plan and its compilation.
+_ONE, _SOME, _MANY = 1, 32, 8192
+# Simplifying takes about as long as this many multiply-adds a tensor, and planning again several times more.
+_SIMPLIFYING = 40_000
+
+
+class Prepared(NamedTuple):
+    """A job's plan, the tables that it reads, and the simplification between them and the job's own."""
+
+    plan: Plan
+    tables: Tables
+    simplified: Simplified | None
+
+
+def contract(network: Network, tables: Tables, task: Task, codes: Array, noise: Array | None = None) -> Result:
+    """Do a task for each column of `codes`, which is (fixed indices, rows).
+
+    The task's indices are free. To sample, `noise` is (indices, draws, rows), uniform on (0, 1].
+    """
+    if not codes.shape[1]:
+        noise = None if noise is None else np.ones((*noise.shape[:-1], 1))
+        log_total, values = contract(network, tables, task, np.zeros((len(codes), 1), np.int32), noise)
+        return Result(log_total[:0], None if values is None else values[..., :0])
+    options = current_options()
+    if namespace(tables.entries, codes, noise) is not np:
+        from pgmjax.contraction.traced import run_traced
+
+        return run_traced(lambda task: plan_for(network, task, _MANY, options.optimizer), tables, task, codes, noise)
+    plan, tables, simplified = prepare(network, tables, task, codes, options)
+    result = run_concrete(plan.fitted(options.dtype.itemsize, options), tables, codes, noise, options)
+    return result if simplified is None else simplified.restore(result, network.sizes, task)
+
+
+def prepare(network: Network, tables: Tables, task: Task, codes: Array, options: Options) -> Prepared:
+    """Plan a job, after simplifying it if the numbers are concrete and the time would be well spent."""
+    rows = codes.shape[1]
+    runs = _ONE if rows < 8 else _SOME if rows < 512 else _MANY
+    if namespace(tables.entries, codes) is not np:
+        return Prepared(plan_for(network, task, _MANY, options.optimizer), tables, None)
+    if options.optimizer is not None:
+        return Prepared(plan_for(network, task, runs, options.optimizer), tables, None)
+    rough = plan_for(network, task, 0, None)
+    worth = rough.order.cost * runs / (_SIMPLIFYING * (len(network.scopes) + 5))
+    simplified = None
+    if worth > 1 and not tables.nonzero.all():
+        # Only for a costly question does the evidence repay a plan that serves no other.
+        row = codes[:, 0] if rows == 1 and worth > 100 else None
+        key = network, task, None if row is None else row.tobytes()
+        simplified = tables.memo.get(key, lambda: simplify(network, tables, task, row))
+    if simplified is not None:
+        return Prepared(plan_for(simplified.network, simplified.task, runs, None), simplified.tables, simplified)
+    return Prepared(plan_for(network, task, runs, None) if rough.order.improvable(runs) else rough, tables, None)

@@ -1,0 +1,54 @@
+"""The backward pass that picks states, the best ones or random ones, in either namespace."""
+
+from collections.abc import Callable
+
+import jax
+import numpy as np
+
+from pgmjax.contraction.layout import ROWS, positions
+from pgmjax.contraction.network import Indices, strides
+from pgmjax.contraction.program import ONE, Program
+from pgmjax.core.arrays import Array, namespace
+
+
+def decode(program: Program, read: Callable[[int], tuple[Array, Indices]], rows: int, noise: Array | None) -> Array:
+    """The states of the task's indices, from the logarithms of the forward tensors and their layouts.
+
+    With `noise`, which is (indices, draws, rows) and uniform on (0, 1], they are drawn.
+    """
+    sizes = program.network.sizes
+    shape = (rows,) if noise is None else noise.shape[1:]
+    states: dict[int, Array] = {}
+    for a, b, indices in reversed(program.choices):
+        scores = 0
+        for tensor in (a,) if b == ONE else (a, b):
+            array, layout = read(tensor)
+            steps = strides(layout, (*sizes, rows))
+            place = positions(indices, steps, sizes).reshape(-1, *[1] * len(shape))
+            known = [states[index] * steps[index] for index in layout if index in states]
+            place = place + sum(known, np.arange(rows) if ROWS in layout else 0)
+            scores = scores + namespace(array, place).asarray(array).reshape(-1)[place]
+        chosen = scores.argmax(0) if noise is None else draw(scores, noise[indices[0]])  # type: ignore[attr-defined]
+        for index in reversed(indices[1:]):
+            chosen, states[index] = divmod(chosen, sizes[index])
+        states[indices[0]] = chosen
+    xp = namespace(*states.values())
+    columns = [xp.broadcast_to(states[index], shape) for index in program.task.indices]
+    return xp.stack(columns).astype(np.int32) if columns else np.zeros((0, *shape), np.int32)
+
+
+def draw(log_weights: Array, noise: Array) -> Array:
+    """A position along the first axis, in proportion to its weight, from noise that is uniform on (0, 1]."""
+    return pick(running_sums(namespace(log_weights).exp(log_weights - log_weights.max(0))), noise)
+
+
+def running_sums(weights: Array) -> Array:
+    """Sums along the first axis that do not rise at a zero weight, however they were rounded."""
+    if isinstance(weights, np.ndarray):
+        return weights.cumsum(0)
+    return jax.lax.cummax(jax.numpy.where(weights > 0, weights.cumsum(0), 0), axis=0)
+
+
+def pick(sums: Array, noise: Array) -> Array:
+    """The first position whose running sum reaches the share `noise` of the whole."""
+    return (sums[:-1] < noise * sums[-1]).sum(0, dtype=np.int32)

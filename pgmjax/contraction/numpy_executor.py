@@ -1,0 +1,207 @@
+"""Runs a program in NumPy: no compiling, so it answers one question at once.
+
+The underflow guard: each tensor carries a depth d such that its positive entries lie within
+2^-d and 2^d. Depths add in a step. When they would leave the range of the dtype, the operands are
+measured and centred, row by row. If that is not enough, the tile is done again in logarithms.
+"""
+
+from math import log2
+from string import ascii_letters
+from typing import final
+
+import numpy as np
+
+from pgmjax.contraction.decoding import decode
+from pgmjax.contraction.layout import ROWS, arranger
+from pgmjax.contraction.network import Indices, volume
+from pgmjax.contraction.numpy_steps import Step, large_step, log_step, small_step
+from pgmjax.contraction.operands import Operands
+from pgmjax.contraction.program import ONE, Program
+from pgmjax.contraction.results import Result, normalised
+from pgmjax.contraction.segments import Segments
+from pgmjax.contraction.tables import Tables
+from pgmjax.core.arrays import Array
+
+# Up to this many multiply-adds, `einsum` is done before the operands could be arranged for `matmul`.
+_SMALL = 600
+
+
+class _OutOfRange(Exception):
+    """A product might underflow or overflow."""
+
+
+@final
+class NumpyExecutor:
+    """A program made ready for one row, or for tiles of about `rows` rows."""
+
+    def __init__(self, program: Program, rows: int) -> None:
+        self.program, self.rows = program, rows
+        network = program.network
+        self.inputs, self.scalars = Operands(network, program.inputs), Operands(network, program.scalars)
+        self.segments = Segments([program.volumes[tensor] for tensor in program.outputs])
+        self._lowered: dict[bool, tuple[list[tuple[Step, int, int]], list[Indices]]] = {}
+        column = {index: at for at, index in enumerate(network.fixed)}
+        # For each input: its table, that table's shape, and what picks the tensor out of it.
+        self._reads = []
+        for tensor in program.inputs:
+            scope = network.scopes[tensor]
+            if scope is network.free[tensor]:
+                self._reads.append((network.tables[tensor], tuple([network.sizes[i] for i in scope]), None))
+            else:
+                scope = tuple([index for index in scope if network.sizes[index] > 1])
+                picks = [column.get(index, -1) for index in scope]
+                self._reads.append((network.tables[tensor], tuple([network.sizes[i] for i in scope]), picks))
+
+    def __call__(self, tables: Tables, codes: Array, noise: Array | None, dtype: np.dtype[np.floating]) -> Result:
+        program = self.program
+        with np.errstate(all="ignore"):
+            outside = self.scalars.log_product(tables, codes) + tables.log_scales[self.inputs.tables].sum()
+            if program.task.kind not in ("max", "sample"):
+                try:
+                    return self._in_values(tables, codes, dtype, outside)
+                except _OutOfRange:
+                    pass
+            return self._in_logs(tables, codes, noise, dtype, outside)
+
+    def _in_values(self, tables: Tables, codes: Array, dtype: np.dtype[np.floating], outside: Array) -> Result:
+        program, known = self.program, tables.depths
+        limit = 1000 if dtype.itemsize == 8 else 120
+        depths = [0.0, *[known[table] for table, _, _ in self._reads]]
+        if max(depths) > limit:
+            raise _OutOfRange
+        steps, layouts = self._steps(False)
+        tensors = self._read(tables, tables.scaled if dtype.itemsize == 8 else tables.cast(dtype, False), codes, 1)
+        if sum(depths) + self._growth < limit and self._keeps_all:
+            for step, a, b in steps:
+                tensors.append(step(tensors[a], tensors[b]))
+        else:
+            last, volumes = program.last_uses, program.volumes
+            for at, ((step, a, b), flops) in enumerate(zip(steps, program.flops)):
+                out = len(tensors)
+                growth = log2(flops / volumes[out])
+                for tensor in (a, b) if volumes[a] < volumes[b] else (b, a):
+                    if depths[a] + depths[b] + growth > limit and tensor != ONE:
+                        tensors[tensor], log_scale, depths[tensor] = _centred(tensors[tensor], ROWS in layouts[tensor])
+                        # Backward steps end in normalised tables, so their scales do not matter.
+                        if at < program.forward:
+                            outside = outside + log_scale
+                depths.append(depths[a] + depths[b] + growth)
+                if not depths[out] <= limit:
+                    raise _OutOfRange
+                tensors.append(step(tensors[a], tensors[b]))
+                if last[a] == out:
+                    tensors[a] = None
+                if last[b] == out:
+                    tensors[b] = None
+        log_total = outside + np.zeros(codes.shape[1])
+        for root in program.roots:
+            log_total += np.log(tensors[root], dtype=np.float64)
+        return Result(log_total, self._posteriors(tensors, layouts, codes.shape[1], False))
+
+    def _in_logs(
+        self, tables: Tables, codes: Array, noise: Array | None, dtype: np.dtype[np.floating], outside: Array
+    ) -> Result:
+        program, rows = self.program, codes.shape[1]
+        steps, layouts = self._steps(True)
+        tensors = self._read(tables, tables.cast(dtype, True), codes, 0)
+        for step, a, b in steps:
+            tensors.append(step(tensors[a], tensors[b]))
+            for tensor in a, b:
+                if program.last_uses[tensor] == len(tensors) - 1:
+                    tensors[tensor] = None
+        log_total = sum([tensors[root] for root in program.roots], outside + np.zeros(rows))
+        if program.task.kind in ("max", "sample"):
+            return Result(log_total, decode(program, lambda t: (tensors[t], layouts[t]), rows, noise))
+        return Result(log_total, self._posteriors(tensors, layouts, rows, True))
+
+    def _read(self, tables: Tables, flat: Array, codes: Array, one: int) -> list[Array]:
+        """The first tensors of the program: views of the tables, or gathered where they differ by row."""
+        program, bounds = self.program, tables.bounds
+        tensors = [np.array(one, flat.dtype)]
+        states = [*codes[:, 0].tolist(), slice(None)]
+        starts = self.inputs.starts(tables, codes) if self.rows > 1 else None
+        for at, (table, shape, picks) in enumerate(self._reads):
+            if starts is not None and program.batched[at + 1]:
+                shape = [program.network.sizes[index] for index in program.indices[at + 1]]  # type: ignore[assignment]
+                tensors.append(flat.take(self.inputs.entries[at][:, None] + starts[at], mode="clip").reshape(*shape, -1))
+            else:
+                tensor = flat[bounds[table] : bounds[table + 1]].reshape(shape)
+                tensors.append(tensor if picks is None else tensor[tuple([states[pick] for pick in picks])])
+        return tensors
+
+    def _posteriors(self, tensors: list[Array], layouts: list[Indices], rows: int, in_logs: bool) -> Array | None:
+        program = self.program
+        outputs = [tensors[tensor] for tensor in program.outputs]
+        if not outputs:
+            return None
+        if program.task.kind == "joint":
+            layout = layouts[program.outputs[0]]
+            groups = [program.task.indices, (ROWS,) * (ROWS in layout)]
+            stacked = arranger(layout, groups, program.network.sizes)(outputs[0])
+        elif self.rows == 1:
+            stacked = np.concatenate(outputs)[:, None]
+        else:
+            stacked = np.empty((self.segments.lengths.sum(), rows), outputs[0].dtype)
+            for start, output in zip(self.segments.starts.tolist(), outputs):
+                stacked[start : start + len(output)] = output.reshape(len(output), -1)
+        return normalised(stacked.astype(np.float64, copy=False), self.segments, in_logs)
+
+    def _steps(self, in_logs: bool) -> tuple[list[tuple[Step, int, int]], list[Indices]]:
+        """Each step as a function of two tensors, and the order of every tensor's axes."""
+        if in_logs in self._lowered:
+            return self._lowered[in_logs]
+        program = self.program
+        sizes = (*program.network.sizes, self.rows)
+        layouts = list(program.indices)
+        if self.rows > 1:
+            layouts = [(*layout, ROWS) if batched else layout for layout, batched in zip(layouts, program.batched)]
+        letter = _letters(program).__getitem__
+        words = ["".join(map(letter, layout)) for layout in layouts]
+        steps, volumes = [], program.volumes
+        for (out, a, b), flops in zip(program.steps, program.flops):
+            if in_logs:
+                step, layouts[out] = log_step(layouts[a], layouts[b], layouts[out], sizes, out in program.maximising)
+            elif (
+                flops <= _SMALL
+                if self.rows < 16 or not program.batched[out]
+                else flops < 2 * (volumes[a] + volumes[b] + volumes[out]) and (flops < 16 or program.batched[a] == program.batched[b] or flops == volumes[out])
+            ):
+                step = small_step(words[a], words[b], words[out])
+            else:
+                step, layouts[out] = large_step(layouts[a], layouts[b], layouts[out], sizes)
+                words[out] = "".join(map(letter, layouts[out]))
+            steps.append((step, a, b))
+        self._growth = log2(volume(set().union(*program.indices[: len(program.inputs) + 1]), sizes))
+        self._keeps_all = sum(volumes) * self.rows < 2**12
+        self._lowered[in_logs] = steps, layouts
+        return steps, layouts
+
+
+def _letters(program: Program) -> list[str]:
+    """A letter for each index, and last for rows, such that no step has one letter for two indices."""
+    count = len(program.network.sizes)
+    if count < len(ascii_letters):
+        return list(ascii_letters)
+    letters = [""] * count + [ascii_letters[-1]]
+    indices = program.indices
+    # Going back from the roots, an index first appears beside all the earlier ones that it ever meets.
+    for _, a, b in reversed(program.steps[: program.forward]):
+        both = indices[a] + indices[b]
+        for index in both:
+            if not letters[index]:
+                taken = [letters[other] for other in both]
+                letters[index] = next(letter for letter in ascii_letters if letter not in taken)
+    return letters
+
+
+def _centred(tensor: Array, batched: bool) -> tuple[Array, Array, float]:
+    """A tensor scaled so that its positive entries lie evenly about 1; the log scale; and its depth."""
+    flat = tensor.reshape(-1, tensor.shape[-1]) if batched else tensor
+    axis = 0 if batched else None
+    top, least = flat.max(axis), flat.min(axis)
+    if not least.all():
+        top = np.where(top > 0, top, 1)
+        least = np.minimum(top, np.where(flat > 0, flat, np.inf).min(axis))
+    top, least = np.sqrt(top), np.sqrt(least)
+    scale = top * least
+    return np.asarray(tensor / scale), np.log(scale, dtype=np.float64), log2((top / least).max()) + 0.01

@@ -1,0 +1,127 @@
+"""One step in NumPy: as a single `einsum` when it is small, otherwise on merged axes.
+
+A tensor has one axis for each index of its layout. Each function here returns the step, and the
+layout of its result.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from pgmjax.contraction.layout import ROWS, Pairing, arranger, pairing, shape_of
+from pgmjax.contraction.network import Indices, volume
+from pgmjax.core.arrays import Array, log_sum_exp
+
+Step: TypeAlias = Callable[[Array, Array], Array]
+
+_CHUNK = 2**16
+
+
+def small_step(a: str, b: str, out: str) -> Step:
+    """A sum of products on tensors whose axes these letters name. The plainest ones skip `einsum`."""
+    if out == a and a.endswith(b):
+        return np.multiply
+    if len(b) == 1:
+        if a == out + b and len(a) < 3:
+            return np.ndarray.dot
+        if a == b + out and len(a) < 3:
+            return _dot_reversed
+    equation = f"{a},{b}->{out}"
+    return lambda x, y: np.einsum(equation, x, y)
+
+
+def _dot_reversed(x: Array, y: Array) -> Array:
+    return y.dot(x)
+
+
+def large_step(a: Indices, b: Indices, kept: Indices, sizes: Sequence[int]) -> tuple[Step, Indices]:
+    """A sum of products, with the longest run of entries innermost. `sizes[ROWS]` is a typical row count."""
+    if (ROWS in b, volume(b, sizes)) > (ROWS in a, volume(a, sizes)):
+        swapped, layout = large_step(b, a, kept, sizes)
+        return lambda x, y: swapped(y, x), layout
+    roles = pairing(a, b, kept)
+    batch, summed, left, right = roles[:4]
+    count, inner, long, short = (volume(group, sizes) for group in roles[:4])
+    if count > long and (inner * long * short < 512 or long * short < 16) and count * 4 > inner:
+        first = _reader(a, roles.summed_left, [summed, left, batch], sizes, np.sum)
+        second = _reader(b, roles.summed_right, [summed, right, batch], sizes, np.sum)
+        layout = right + left + batch
+        multiply: Step = _outer if inner == 1 else _batch_last
+    else:
+        turned = bool(summed) and a[-1 - (a[-1] in batch and len(a) > 1)] in summed and (inner >= 8 or long < 8)
+        read = _reader(a, roles.summed_left, [batch, left, summed] if turned else [batch, summed, left], sizes, np.sum)
+        first = (lambda x: read(x).transpose(0, 2, 1)) if turned else read
+        second = _reader(b, roles.summed_right, [batch, right, summed], sizes, np.sum)
+        layout = batch + right + left
+        multiply = np.multiply if inner == 1 else _batch_first
+    return _finished(lambda x, y: multiply(first(x), second(y)), layout, sizes)
+
+
+def _outer(x: Array, y: Array) -> Array:
+    return x * y[0, :, None]
+
+
+def _batch_last(x: Array, y: Array) -> Array:
+    return np.einsum("kmb,knb->nmb", x, y)
+
+
+def _batch_first(x: Array, y: Array) -> Array:
+    return y @ x
+
+
+def log_step(a: Indices, b: Indices, kept: Indices, sizes: Sequence[int], maximise: bool) -> tuple[Step, Indices]:
+    """The logarithm of a sum, or of a maximum, of products, from the logarithms of the operands."""
+    roles: Pairing = pairing(a, b, kept)
+    groups = sorted([roles.batch, roles.left, roles.right], key=lambda group: (ROWS in group, volume(group, sizes)))
+    lone = np.max if maximise else log_sum_exp
+    first = _reader(a, roles.summed_left, [roles.summed, *[() if g is roles.right else g for g in groups]], sizes, lone)
+    second = _reader(b, roles.summed_right, [roles.summed, *[() if g is roles.left else g for g in groups]], sizes, lone)
+    layout = groups[0] + groups[1] + groups[2]
+    terms = max(1, _CHUNK // volume(layout, sizes))
+
+    def step(x: Array, y: Array) -> Array:
+        x, y = first(x), second(y)
+        if len(x) == 1:
+            return x + y
+        if len(x) <= terms:
+            return lone(x + y, 0)
+        # A few terms at a time, so that the product over all of the step's indices is never stored.
+        parts = [slice(start, start + terms) for start in range(0, len(x), terms)]
+        top = x[0] + y[0]
+        for part in parts:
+            each = x[part] + y[part]
+            np.maximum(top, each[0] if terms == 1 else each.max(0), out=top)
+        if maximise:
+            return top
+        np.maximum(top, np.finfo(top.dtype).min, out=top)
+        total = np.zeros_like(top)
+        for part in parts:
+            each = x[part] + y[part]
+            each -= top
+            np.exp(each, out=each)
+            total += each[0] if terms == 1 else each.sum(0)
+        np.log(total, out=total)
+        total += top
+        return total
+
+    return _finished(step, layout, sizes)
+
+
+def _reader(
+    layout: Indices, lone: Indices, groups: list[Indices], sizes: Sequence[int], reduce: Callable[..., Array]
+) -> Callable[[Array], Array]:
+    """Arranges an operand in groups, having first removed the indices that it alone holds."""
+    if not lone:
+        return arranger(layout, groups, sizes)
+    arrange = arranger(layout, [lone, *groups], sizes)
+    return lambda array: reduce(arrange(array), 0)
+
+
+def _finished(step: Step, layout: Indices, sizes: Sequence[int]) -> tuple[Step, Indices]:
+    """Gives a result an axis for each index again, with rows last."""
+    shape = shape_of([(index,) for index in layout], sizes)
+    if ROWS not in layout[:-1]:
+        return lambda x, y: step(x, y).reshape(shape), layout
+    order = sorted(range(len(layout)), key=lambda axis: layout[axis] == ROWS)
+    return lambda x, y: np.ascontiguousarray(step(x, y).reshape(shape).transpose(order)), tuple(layout[i] for i in order)

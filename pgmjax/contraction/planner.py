@@ -1,0 +1,175 @@
+"""The order of contraction: elimination heuristics for the whole, exact search for its costliest parts.
+
+Searching goes on only for as long as the predicted run justifies. That time is counted in
+operations and never by a clock, so the same input gives the same path.
+"""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from heapq import heapify, heappop, heappush
+from itertools import count
+from math import prod
+from typing import Any, NamedTuple
+
+import opt_einsum
+from opt_einsum.paths import PathOptimizer, ssa_to_linear
+
+from pgmjax.contraction.network import Indices, volume
+from pgmjax.contraction.subtrees import Path, Tree, pairs_of
+from pgmjax.core.errors import Error, TooLarge
+from pgmjax.graph.elimination import Elimination, Heuristic, adjacency_of, eliminate
+
+# No amount of searching brings a first attempt this costly within reach.
+_HOPELESS = 2**100
+_OUT_OF_REACH = 2**48
+# The search is limited to the time of about this many multiply-adds: a few seconds.
+_MOST_SEARCH = 2**33
+_SEARCH_FOR_MANY_ROWS = 2**29
+
+
+class Order(NamedTuple):
+    """A path, or None for a hopeless network, and the cost and width of the elimination behind it."""
+
+    path: Path | None
+    cost: int
+    width: int
+    attempt_time: int = 0
+
+    def improvable(self, runs: float) -> bool:
+        """Whether a path for so many runs is worth a second attempt."""
+        return self.path is not None and _budget(self.cost, runs) >= min(self.attempt_time, Tree.ONE_SEARCH)
+
+
+class Planner(PathOptimizer):  # type: ignore[misc]
+    """Our planner, for any `opt_einsum.contract(..., optimize=Planner())`.
+
+    `runs` is how often the path will be used, which decides how long the search may take.
+    """
+
+    def __init__(self, runs: int = 1) -> None:
+        self.runs = runs
+
+    def __call__(self, inputs: Any, output: Any, size_dict: Any, memory_limit: Any = None) -> Any:
+        numbers = {symbol: number for number, symbol in enumerate(sorted(size_dict))}
+        scopes = [tuple(sorted(numbers[symbol] for symbol in scope)) for scope in inputs]
+        sizes = [size_dict[symbol] for symbol in numbers]
+        order = find_order(scopes, sizes, frozenset(numbers[symbol] for symbol in output), self.runs)
+        if order.path is None:
+            raise TooLarge(f"every order tried needs a tensor on {order.width} indices or more")
+        return linear_path(order.path, len(scopes))
+
+
+def linear_path(path: Path, inputs: int) -> list[tuple[int, ...]]:
+    """A path in `opt_einsum`'s form, which must end in one tensor and take at least one step."""
+    pairs = list(path)
+    used = {tensor for pair in pairs for tensor in pair}
+    roots = [tensor for tensor in range(inputs + len(pairs)) if tensor not in used]
+    while len(roots) > 1:
+        pairs.append((roots.pop(), roots.pop()))
+        roots.append(inputs + len(pairs) - 1)
+    return list(ssa_to_linear(pairs)) if pairs else [(0,)]
+
+
+def equation_of(scopes: Sequence[Indices], output: Indices) -> str:
+    """The einsum equation, with a symbol for each index in order of appearance."""
+    indices = dict.fromkeys([index for scope in (*scopes, output) for index in scope])
+    # Counting on from the letters would reach symbols that count as white space.
+    symbols = (symbol for symbol in map(opt_einsum.get_symbol, count()) if not symbol.isspace())
+    symbol = dict(zip(indices, symbols))
+    *words, last = ["".join([symbol[index] for index in scope]) for scope in (*scopes, output)]
+    return f"{','.join(words)}->{last}"
+
+
+def order_by(optimizer: Any, scopes: Sequence[Indices], sizes: Sequence[int], kept: Indices) -> Order:
+    """The path that `opt_einsum` finds with `optimize=optimizer`."""
+    if not scopes:
+        return Order([], 0, 0)
+    shapes = [tuple(sizes[index] for index in scope) for scope in scopes]
+    try:
+        path, _ = opt_einsum.contract_path(equation_of(scopes, kept), *shapes, shapes=True, optimize=optimizer)
+        return Order(pairs_of(path, len(scopes)), 0, 0)
+    except (KeyError, TypeError, ValueError, IndexError) as error:
+        raise Error(f"opt_einsum cannot order {len(scopes)} tensors by optimizer={optimizer!r}: {error}") from error
+
+
+def find_order(
+    scopes: Sequence[Indices],
+    sizes: Sequence[int],
+    kept: frozenset[int] = frozenset(),
+    runs: float = 1,
+    late: frozenset[int] = frozenset(),
+) -> Order:
+    """A cheap path that leaves the `kept` indices, and removes the `late` ones after all others."""
+    adjacency = adjacency_of(scopes, len(sizes))
+    present = set().union(*scopes) - kept
+    stages = [present - late, present & late]
+    best = eliminate(adjacency, sizes, "min-size", stages=stages, limit=_HOPELESS)
+    if not best.finished:
+        return Order(None, best.cost, max(map(len, best.neighbours)))
+
+    budget = partial(_budget, runs=runs)
+    spent = 0
+    for tries, (heuristic, seed) in enumerate(_attempts()):
+        spent += _search_time(best)
+        out_of_reach = tries > 3 and best.cost > _OUT_OF_REACH
+        if spent > budget(best.cost) * (1 if tries == 0 else 0.25) or out_of_reach:
+            break
+        attempt = eliminate(adjacency, sizes, heuristic, stages=stages, seed=seed, limit=best.cost - 1)
+        if attempt.finished:
+            best = attempt
+    path = _buckets(scopes, sizes, best.order)
+    # Rearranging a subtree could put a late index before an early one.
+    if not all(stages) and budget(best.cost) >= Tree.ONE_SEARCH and best.cost <= _OUT_OF_REACH:
+        tree = Tree(scopes, sizes, kept, path)
+        tree.improve(budget)
+        path = tree.path()
+    return Order(path, best.cost, max(map(len, best.neighbours), default=0), _search_time(best))
+
+
+def _budget(cost: int, runs: float) -> float:
+    """How long the search may take, in multiply-adds."""
+    return min(cost * runs / 2, max(_SEARCH_FOR_MANY_ROWS, min(cost * 2, _MOST_SEARCH)))
+
+
+def _attempts() -> Iterator[tuple[Heuristic, int | None]]:
+    yield from (("weighted-min-fill", None), ("sweep", None), ("min-fill", None))
+    for seed in range(200):
+        yield "sweep" if seed % 8 == 7 else "min-fill" if seed % 2 else "weighted-min-fill", seed
+
+
+def _search_time(elimination: Elimination) -> int:
+    """About how many multiply-adds could be done in the time of one more attempt."""
+    return sum([5000 + 1500 * len(around) + 60 * len(around) ** 2 for around in elimination.neighbours])
+
+
+def _buckets(scopes: Sequence[Indices], sizes: Sequence[int], order: list[int]) -> Path:
+    """The path that multiplies the tensors holding each index in turn, small ones first."""
+    rank = [len(order)] * len(sizes)
+    for at, index in enumerate(order):
+        rank[index] = at
+    rank_of, size_of = rank.__getitem__, sizes.__getitem__
+    buckets: list[list[tuple[int, int, set[int]]]] = [[] for _ in range(len(order) + 1)]
+    for tensor, scope in enumerate(scopes):
+        if scope:
+            buckets[min(map(rank_of, scope))].append((prod(map(size_of, scope)), tensor, set(scope)))
+    path: Path = []
+    for bucket, index in zip(buckets, [*order, -1]):
+        heapify(bucket)
+        while len(bucket) > 1:
+            _, a, indices = heappop(bucket)
+            if 1 < len(bucket) <= 16:
+                # The partner that gives the smallest product.
+                partner = min(sorted(bucket), key=lambda entry: volume(indices | entry[2], sizes))
+                bucket.remove(partner)
+                heapify(bucket)
+            else:
+                partner = heappop(bucket)
+            indices |= partner[2]
+            heappush(bucket, (prod(map(size_of, indices)), len(scopes) + len(path), indices))
+            path.append((a, partner[1]))
+        if bucket and index >= 0:
+            size, tensor, indices = bucket[0]
+            indices.remove(index)
+            if indices:
+                buckets[min(map(rank_of, indices))].append((size // sizes[index], tensor, indices))
+    return path

@@ -1,0 +1,58 @@
+"""Running a sliced plan: each slice is one more row, and the rows of a case are merged afterwards."""
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+import numpy as np
+
+from pgmjax.contraction.decoding import draw
+from pgmjax.contraction.plan import Plan
+from pgmjax.contraction.results import Result
+from pgmjax.core.arrays import Array, constant, log_sum_exp, namespace
+
+Runner: TypeAlias = Callable[[Array, Array | None], Result]
+
+
+def slice_states(plan: Plan) -> Array:
+    """(sliced indices, slices): every joint state of the sliced indices."""
+    return np.indices([plan.network.sizes[index] for index in plan.sliced], np.int32).reshape(-1, plan.slices)
+
+
+def with_slices(plan: Plan, codes: Array) -> Array:
+    """Each row's codes once for every slice, with the slice's states below them."""
+    return namespace(codes).concatenate([codes.repeat(plan.slices, axis=1), np.tile(slice_states(plan), codes.shape[1])])
+
+
+def run_sliced(plan: Plan, run: Runner, codes: Array, noise: Array | None) -> Result:
+    """The result of the whole plan, from a function that runs its program."""
+    if not plan.sliced:
+        return run(codes, noise)
+    task, rows, slices = plan.task, codes.shape[1], plan.slices
+    logs, values = run(with_slices(plan, codes), None if noise is None else noise.repeat(slices, axis=-1))
+    xp, logs = namespace(logs), logs.reshape(rows, slices)
+    states = dict(zip(plan.sliced, slice_states(plan)))
+    if values is not None:
+        values = values.reshape(*values.shape[:-1], rows, slices)
+    with np.errstate(all="ignore"):
+        log_total = logs.max(1) if task.kind == "max" else log_sum_exp(logs, 1)
+        if task.kind == "total":
+            return Result(log_total)
+        if task.kind in ("max", "sample"):
+            # A sliced index is never drawn within a slice, so its noise is free to choose the slice.
+            chosen = logs.argmax(1) if noise is None else draw(constant(logs).T[:, None], noise[plan.sliced[0]])
+            within = iter(xp.take_along_axis(values, chosen[None, ..., None], axis=-1)[..., 0])
+            columns = [xp.asarray(states[i])[chosen] if i in states else next(within) for i in task.indices]
+            return Result(log_total, xp.stack(columns))
+        weights = xp.exp(logs - xp.where(log_total == -np.inf, 0, log_total)[:, None])
+        merged = np.zeros((0, rows)) if values is None else (values * weights).sum(-1)
+    if task.kind == "joint":
+        return Result(log_total, merged)
+    parts, start = [], 0
+    for index in task.indices:
+        size = plan.network.sizes[index]
+        if index in states:
+            parts.append(xp.where((states[index] == np.arange(size)[:, None])[:, None], weights, 0).sum(-1))
+        else:
+            parts.append(merged[start : start + size])
+            start += size
+    return Result(log_total, xp.concatenate(parts) if parts else None)

@@ -1,0 +1,154 @@
+"""The numbers of a network: all its tables, end to end in one flat array."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, NamedTuple, final
+
+import numpy as np
+
+from pgmjax.contraction.cache import Cache
+from pgmjax.contraction.segments import Segments
+from pgmjax.core.arrays import Array, constant, log, namespace, unshared
+
+
+class Stack(NamedTuple):
+    """`length` tables of one size in one array, as values or as their logarithms."""
+
+    entries: Array
+    length: int = 1
+    is_log: bool = False
+
+
+@final
+class Tables:
+    """Flat `entries`, with a run for each table, and the forms of them that contraction needs.
+
+    `is_log` and `is_traced` have a flag for each table.
+    """
+
+    def __init__(self, entries: Array, segments: Segments, is_log: Array, is_traced: Array) -> None:
+        self.entries, self.segments, self.is_log, self.is_traced = entries, segments, is_log, is_traced
+        self.xp = namespace(entries)
+        self.any_log = bool(is_log.any())
+
+    @classmethod
+    def of(cls, stacks: Sequence[Stack], dtype: Any = None) -> "Tables":
+        """Concrete tables in float64 or, given the `dtype` of a trace, tables for that trace."""
+        lengths = [stack.length for stack in stacks]
+        if dtype is None:
+            entries = np.concatenate([stack.entries for stack in stacks] or [np.empty(0)], axis=None)
+        else:
+            stacks = [_castable(stack, dtype) for stack in stacks]
+            entries = _concatenated([stack.entries for stack in stacks], dtype)
+        facts = [(s.entries.size // (s.length or 1), s.is_log, not isinstance(s.entries, np.ndarray)) for s in stacks]
+        sizes, is_log, is_traced = np.array(facts, np.intp).reshape(-1, 3).repeat(lengths, axis=0).T
+        return cls(entries, Segments(sizes), is_log > 0, is_traced > 0)
+
+    def holding(self, entries: Array) -> "Tables":
+        """Tables of the same sizes with other entries."""
+        return Tables(entries, self.segments, self.is_log, self.is_traced)
+
+    def __add__(self, more: "Tables") -> "Tables":
+        xp = namespace(self.entries, more.entries)
+        return Tables(
+            xp.concatenate([unshared(self.entries), more.entries]),
+            Segments(np.concatenate([self.segments.lengths, more.segments.lengths])),
+            np.concatenate([self.is_log, more.is_log]),
+            np.concatenate([self.is_traced, more.is_traced]),
+        )
+
+    @cached_property
+    def bounds(self) -> list[int]:
+        """Where each table starts, and where the last one ends."""
+        return [*self.segments.starts.tolist(), len(self.entries)]
+
+    @cached_property
+    def log_mask(self) -> Array:
+        """Which entries are logarithms."""
+        return self.segments.spread(self.is_log)
+
+    @cached_property
+    def logs(self) -> Array:
+        """The logarithm of every entry."""
+        xp, entries = self.xp, self.entries
+        if xp is np:
+            return np.where(self.log_mask, entries, log(entries)) if self.any_log else log(entries)
+        # The logarithm has no derivative at zero. That NaN is kept from entries that nobody differentiates.
+        moving = self.segments.spread(self.is_traced & ~self.is_log)
+        still = xp.where(self.log_mask, entries, xp.log(constant(entries)))
+        return xp.where(moving, xp.log(xp.where(moving, entries, 1)), still)
+
+    @cached_property
+    def _tops(self) -> Array:
+        tops = self.segments.max(constant(self.entries))
+        return self.xp.where(tops == np.where(self.is_log, -np.inf, 0), ~self.is_log, tops)
+
+    @cached_property
+    def log_scales(self) -> Array:
+        """The logarithm of each table's greatest entry, or 0 if all are zero."""
+        return self.xp.where(self.is_log, self._tops, log(self._tops)) if self.any_log else self.xp.log(self._tops)
+
+    @cached_property
+    def scaled(self) -> Array:
+        """Every entry over its table's greatest. Under a trace, one that underflows is NaN."""
+        xp, entries, tops = self.xp, self.entries, self.segments.spread(self._tops)
+        if self.any_log:
+            mask = self.log_mask
+            scaled = xp.where(mask, xp.exp(xp.where(mask, entries - tops, 0)), entries / xp.where(mask, 1, tops))
+        else:
+            scaled = entries / tops
+        return scaled if xp is np else self._marked(scaled)
+
+    @cached_property
+    def scaled_logs(self) -> Array:
+        """The logarithms of `scaled`, none of which underflows."""
+        return self.logs - self.segments.spread(self.log_scales)
+
+    @cached_property
+    def nonzero(self) -> Array:
+        """Which entries stand for a positive number."""
+        return self.entries != (np.where(self.log_mask, -np.inf, 0) if self.any_log else 0)
+
+    @cached_property
+    def depths(self) -> list[float]:
+        """For concrete tables, how many bits each one's least positive entry lies below its greatest."""
+        least = np.minimum.reduceat(np.where(self.nonzero, self.scaled, 1), self.segments.starts)
+        depths: list[float] = (log(least) * -1.4427).tolist()
+        return depths
+
+    def _marked(self, scaled: Array) -> Array:
+        return self.xp.where(self.nonzero & (scaled < np.finfo(scaled.dtype).tiny), np.nan, scaled)
+
+    def cast(self, dtype: Any, in_logs: bool) -> Array:
+        """Concrete tables, scaled in float64 and then cast. An entry that underflows is NaN."""
+        if in_logs:
+            return self.memo.get((dtype, True), lambda: self.scaled_logs.astype(dtype, copy=False))
+        return self.memo.get((dtype, False), lambda: self._marked(self.scaled.astype(dtype, copy=False)))
+
+    @cached_property
+    def memo(self) -> Cache:
+        """Whatever was worked out from these very numbers."""
+        return Cache(16)
+
+
+def _castable(stack: Stack, dtype: Any) -> Stack:
+    """A concrete table whose values a trace's dtype cannot hold goes in as logarithms."""
+    entries, limits = stack.entries, np.finfo(dtype)
+    if isinstance(entries, np.ndarray) and not stack.is_log:
+        positive = entries[entries > 0]
+        if (positive < float(limits.tiny)).any() or (positive > float(limits.max)).any():
+            return Stack(log(entries), stack.length, True)
+    return stack
+
+
+def _concatenated(arrays: list[Array], dtype: Any) -> Array:
+    """Arrays end to end, with each run of concrete ones as one constant."""
+    runs: list[list[Array]] = [[np.empty(0)]]
+    for array in arrays:
+        if isinstance(array, np.ndarray) and isinstance(runs[-1][0], np.ndarray):
+            runs[-1].append(array)
+        else:
+            runs.append([array])
+    with np.errstate(over="ignore"):
+        flat = [namespace(run[0]).concatenate(run, axis=None).astype(dtype) for run in runs]
+    return namespace(*flat).concatenate(flat)

@@ -1,0 +1,150 @@
+"""Whatever is given, hard or soft, one case or many, in one form."""
+
+from collections.abc import Mapping
+from math import prod
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from pgmjax.contraction.network import Indices
+from pgmjax.core.arrays import Array, as_floats, is_traced, namespace
+from pgmjax.core.cases import Cases, check_codes
+from pgmjax.core.domain import Domain
+from pgmjax.core.encoding import encode, is_pandas
+from pgmjax.core.errors import EvidenceError, listing
+from pgmjax.core.labels import GAP, same_labels
+
+
+class Evidence(NamedTuple):
+    """Codes for the variables that every row observes, and then for those that some rows leave out."""
+
+    hard: Indices
+    gappy: Indices
+    # (hard + gappy, rows)
+    codes: Array
+    # Weights for a variable's states: (states,) or (rows, states).
+    soft: dict[int, Array]
+    # The leading axes of every result; none for a single case.
+    shape: tuple[int, ...] = ()
+    index: Any = None
+    # Under a trace, the rows that a concrete call would have refused.
+    invalid: Array | None = None
+
+    @property
+    def variables(self) -> list[int]:
+        """Every variable that something is known of."""
+        return [*self.hard, *self.gappy, *self.soft]
+
+    def describe(self, domain: Domain) -> str:
+        """A single case, for a message."""
+        known = zip(self.hard + self.gappy, self.codes[:, 0])
+        terms = [f"{domain.names[v]}={domain.labels[v][code]}" for v, code in known if code != GAP]
+        return listing(terms + [f"the likelihood of {domain.names[v]}" for v in self.soft], 40)
+
+
+NOTHING = Evidence((), (), np.zeros((0, 1), np.int32), {})
+
+
+def gather(domain: Domain, given: Any, likelihood: Any) -> Evidence:
+    """Check what is given against a model's variables."""
+    if given is None:
+        evidence = NOTHING
+    elif isinstance(given, dict | Mapping) or is_pandas(given, "Series"):
+        evidence = _one_case(domain, given)
+    elif isinstance(given, Cases):
+        evidence = _cases(domain, given)
+    elif is_pandas(given, "DataFrame"):
+        evidence = _cases(domain, encode(domain, given))
+    else:
+        raise EvidenceError(f"given must be a dict of labels, a DataFrame or pj.Cases, not a {type(given).__name__}")
+    return evidence if likelihood is None else _with_likelihood(domain, evidence, likelihood)
+
+
+def _one_case(domain: Domain, given: Mapping[Any, Any]) -> Evidence:
+    codes = {}
+    for name, label in given.items():
+        number = domain.number(name)
+        if (code := domain.position(number, label)) != GAP:
+            codes[number] = code
+    hard = tuple(sorted(codes))
+    return Evidence(hard, (), np.array([codes[number] for number in hard], np.int32)[:, None], {})
+
+
+def _cases(domain: Domain, cases: Cases) -> Evidence:
+    if cases.continuous:
+        raise EvidenceError(f"{listing(cases.continuous)}: the cases are continuous, but the model is discrete")
+    numbers = domain.numbered(cases.variables)
+    for name, labels in (cases.states or {}).items():
+        if not same_labels(labels, domain[name]):
+            raise EvidenceError(
+                f"{name} has the states {list(labels)} in these cases, but {list(domain[name])} in the model. "
+                "Use model.encode(cases.to_pandas())."
+            )
+    traced = is_traced(cases.codes)
+    codes = cases.codes if traced else np.asarray(cases.codes)
+    if codes.dtype.kind != "i" or codes.shape[-1:] != (len(numbers),):
+        raise EvidenceError(f"codes must be integers with a last axis of {len(numbers)}, not {codes.dtype}{list(codes.shape)}")
+    shape, sizes = codes.shape[:-1], np.array([domain.sizes[number] for number in numbers], np.int32)
+    codes = codes.reshape(prod(shape), len(numbers))
+    complete, invalid = np.array(cases.complete, bool), None
+    if traced:
+        wrong = (codes < np.where(complete, 0, GAP).astype(np.int32)[None]) | (codes >= sizes[None])
+        codes, invalid = jax.numpy.where(wrong, 0, codes), wrong.any(1)
+    else:
+        complete &= np.array(check_codes(cases.variables, codes, sizes), bool)
+    order = np.lexsort((numbers, ~complete))
+    ordered, hard = tuple([numbers[at] for at in order]), int(complete.sum())
+    codes = codes.T if ordered == numbers else codes.T[order]
+    return Evidence(ordered[:hard], ordered[hard:], codes.astype(np.int32), {}, shape, cases.index, invalid)
+
+
+def _with_likelihood(domain: Domain, evidence: Evidence, likelihood: Any) -> Evidence:
+    if not isinstance(likelihood, Mapping):
+        raise EvidenceError(f"likelihood must map variables to a weight for each state, not be a {type(likelihood).__name__}")
+    soft, shape = {}, evidence.shape
+    for number, name in sorted(zip(map(domain.number, likelihood), likelihood)):
+        given = likelihood[name]
+        if is_pandas(given, "DataFrame"):
+            if evidence.index is not None and not given.index.equals(evidence.index):
+                raise EvidenceError(f"the likelihood of {name} has another index than the cases")
+            evidence = evidence._replace(index=given.index)
+        weights = _weights(domain, number, given)
+        if weights.ndim > 1:
+            if shape and weights.shape[:-1] != shape:
+                raise EvidenceError(f"the likelihood of {name} has rows {weights.shape[:-1]}, but there are {shape} cases")
+            shape = weights.shape[:-1]
+            weights = weights.reshape(-1, weights.shape[-1])
+        soft[number] = weights
+    codes = namespace(evidence.codes).broadcast_to(evidence.codes, (len(evidence.codes), prod(shape)))
+    return evidence._replace(codes=codes, soft=soft, shape=shape)
+
+
+def _weights(domain: Domain, number: int, given: Any) -> Array:
+    """One variable's likelihood with its states last, from an array or from anything keyed by labels."""
+    name, states = domain.names[number], domain.labels[number]
+    keyed = hasattr(given, "items")
+    if keyed:
+        by_position = {domain.position(number, label): weight for label, weight in given.items()}
+        if sorted(by_position) != list(range(len(states))) or len(given.keys()) != len(states):
+            raise EvidenceError(f"the likelihood of {name} must name each of its states once ({listing(states)})")
+        given = [by_position[at] for at in range(len(states))]
+    try:
+        weights = as_floats(given)
+    except (TypeError, ValueError) as error:
+        raise EvidenceError(f"the likelihood of {name} is not an array of numbers ({error})") from None
+    xp = namespace(weights)
+    weights = xp.moveaxis(weights, 0, -1) if keyed else weights
+    if weights.shape[-1:] != (len(states),):
+        raise EvidenceError(
+            f"the likelihood of {name} has shape {weights.shape}, but needs a last axis "
+            f"with a weight for each of its {len(states)} states ({listing(states)})"
+        )
+    valid = (weights >= 0) & (weights < np.inf)
+    if xp is not np:
+        return weights * xp.where(valid.all(-1, keepdims=True), 1, np.nan)
+    if not valid.all():
+        at = np.argwhere(~valid)[0]
+        row = f"row {at[0]}, " if len(at) > 1 else ""
+        raise EvidenceError(f"{row}the likelihood of {name}: {weights[tuple(at)]} is not a finite weight of 0 or more")
+    return weights

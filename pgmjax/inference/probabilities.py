@@ -1,0 +1,153 @@
+"""The verbs that sum: totals and posteriors."""
+
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, final
+
+import jax
+import numpy as np
+
+from pgmjax.contraction.memory import check_result_fits
+from pgmjax.contraction.network import Indices, Task, volume
+from pgmjax.core.arrays import Array
+from pgmjax.core.domain import Domain
+from pgmjax.core.names import Name, Names
+from pgmjax.core.options import current_options
+from pgmjax.factors.factor import Factor
+from pgmjax.inference.evidence import NOTHING, Evidence
+from pgmjax.inference.product import Product
+from pgmjax.inference.question import Question
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+TOTAL = Task("total")
+
+
+@final
+@jax.tree_util.register_pytree_node_class
+class Marginals(dict[Name, Factor]):
+    """Each variable's posterior, in the order asked. Unlike a plain dict, it keeps that order through `jit`."""
+
+    def to_pandas(self) -> "pd.Series | pd.DataFrame":
+        """A Series indexed by (variable, state); for many cases, a DataFrame with those as columns."""
+        import pandas as pd
+
+        parts = [factor.to_pandas() for factor in self.values()] or [pd.Series(dtype=float)]
+        axis = parts[0].ndim - 1
+        pairs = [(name, label) for name, factor in self.items() for label in factor.states[name]]
+        labels = pd.MultiIndex.from_tuples(pairs, names=["variable", "state"])
+        return pd.concat(parts, axis=axis, ignore_index=True).set_axis(labels, axis=axis)
+
+    def tree_flatten(self) -> tuple[list[Factor], Names]:
+        return list(self.values()), Names(self)
+
+    @classmethod
+    def tree_unflatten(cls, names: Names, factors: Iterable[Factor]) -> "Marginals":
+        return cls(zip(names, factors))
+
+
+def log_partition(product: Product, evidence: Evidence) -> Array:
+    """ln of the summed product with the evidence fixed."""
+    question = Question(product, evidence, ())
+    log_total = question.ask(TOTAL).log_total
+    question.impossible(log_total, raises=False)
+    return question.per_row(log_total)
+
+
+def log_prob(product: Product, evidence: Evidence) -> Array:
+    """ln P(evidence)."""
+    question = Question(product, evidence, ())
+    log_total = question.ask(TOTAL).log_total
+    question.impossible(log_total, raises=False)
+    if not product.structure.normalised:
+        whole = _log_z(product, question)
+        # Where Z is 0 the evidence has no weight either, and that stays -inf.
+        log_total = log_total - question.xp.where(whole == -np.inf, 0, whole).astype(log_total.dtype)
+    return question.per_row(log_total)
+
+
+def _log_z(product: Product, question: Question) -> Array:
+    def whole() -> Array:
+        return Question(product, NOTHING, ()).ask(TOTAL).log_total
+
+    if product.tracers:
+        return whole()
+    return product.concrete.memo.get(("ln Z", current_options().dtype), whole)
+
+
+def query(product: Product, evidence: Evidence, variables: Indices) -> Factor:
+    """The joint posterior of some variables."""
+    question, domain = Question(product, evidence, variables), product.domain
+    unknown, sizes = question.shape.unknown, domain.sizes
+    check_result_fits(volume(variables, sizes) * question.rows)
+    log_total, values = question.ask(Task("joint", unknown) if unknown else TOTAL)
+    impossible = question.impossible(log_total)
+    if values is None:
+        values = question.xp.ones((1, question.rows), log_total.dtype)
+    values = values.T.reshape(question.rows, *[sizes[v] if v in unknown else 1 for v in variables])
+    for variable, codes in question.known(variables).items():
+        shape = [sizes[v] if v == variable else 1 for v in variables]
+        values = values * _one_hot(question, codes, sizes[variable], values.dtype).T.reshape(question.rows, *shape)
+    if impossible is not None:
+        values = question.xp.where(impossible.reshape(-1, *[1] * len(variables)), np.nan, values)
+    asked = domain.subset(variables)
+    return Factor.of(asked.names, values.reshape(evidence.shape + asked.sizes), asked.labels, index=evidence.index)
+
+
+def marginals(product: Product, evidence: Evidence, variables: Indices) -> Marginals:
+    """The posterior of each variable, from one pass forward and one back."""
+    question, domain = Question(product, evidence, variables), product.domain
+    sizes, xp = domain.sizes, question.xp
+    log_total, values = question.ask(Task("marginals", question.shape.unknown))
+    impossible = question.impossible(log_total)
+    if values is not None:
+        values = values if impossible is None else xp.where(impossible, np.nan, values)
+        values = values.T.reshape(*evidence.shape, len(values))
+    known = question.known(variables)
+    result, start = Marginals(), 0
+    for variable in variables:
+        size = sizes[variable]
+        if variable in known:
+            table = _one_hot(question, known[variable], size, log_total.dtype)
+            table = (table if impossible is None else xp.where(impossible, np.nan, table)).T.reshape(*evidence.shape, size)
+        else:
+            table = values[..., start : start + size]
+            start += size
+        name = domain.names[variable]
+        result[name] = Factor.of(Names((name,)), table, (domain.labels[variable],), False, True, evidence.index)
+    return result
+
+
+def _one_hot(question: Question, codes: Array, size: int, dtype: Any) -> Array:
+    """(states, rows)"""
+    return (_states(size) == question.xp.asarray(codes)[None]).astype(dtype)
+
+
+@lru_cache(maxsize=64)
+def _states(size: int) -> Array:
+    return np.arange(size, dtype=np.int32)[:, None]
+
+
+def independent(product: Product, context: Evidence, x: Indices, y: Indices, z: Indices) -> Array:
+    """Whether P(x, y, z) P(z) = P(x, z) P(y, z) in every state, to within rounding."""
+    question = Question(product, context, x + y + z)
+    sizes, xp, unknown = product.domain.sizes, question.xp, question.shape.unknown
+    log_total, joint = question.ask(Task("joint", unknown) if unknown else TOTAL)
+    question.impossible(log_total)
+    if joint is None:
+        joint = xp.ones((1, question.rows))
+    joint = joint.reshape(*[volume(set(each) & set(unknown), sizes) for each in (x, y, z)], question.rows)
+    tolerance = 1e-10 if joint.dtype == np.float64 else 1e-4
+    # Over a sum that is never zero, and one side at a time, so that no product of small numbers underflows.
+    of_z, of_yz = joint.sum((0, 1), keepdims=True), joint.sum(0, keepdims=True)
+    given_z = joint.sum(1, keepdims=True) / (of_z + (of_z == 0))
+    given_yz = joint / (of_yz + (of_yz == 0))
+    same = (of_yz == 0) | (abs(given_yz - given_z) <= tolerance * xp.maximum(given_yz, given_z))
+    answer = same.all((0, 1, 2)) & (log_total > -np.inf)
+    return answer.reshape(context.shape) if question.traced or context.shape else bool(answer[0])
+
+
+def all_variables(domain: Domain, variables: Any) -> Indices:
+    """The numbers of the variables named, or of all if that is None."""
+    return tuple(range(len(domain))) if variables is None else domain.numbered(variables)

@@ -1,0 +1,100 @@
+"""A product of blocks of factors: all that the verbs know of a model."""
+
+from functools import cached_property
+from typing import Any, final
+
+import jax
+import numpy as np
+
+from pgmjax.contraction.segments import Segments
+from pgmjax.contraction.tables import Stack, Tables
+from pgmjax.core.arrays import Array, as_floats, constant
+from pgmjax.core.errors import ModelError
+from pgmjax.factors.block import Block
+from pgmjax.factors.checks import check_precision, check_range
+from pgmjax.inference.structure import Structure
+
+
+@final
+class Product:
+    """A structure and its numbers. Those that are not `checked` came back from JAX, and may be anything."""
+
+    def __init__(self, structure: Structure, blocks: list[Block], checked: bool) -> None:
+        self.structure, self.blocks, self.checked = structure, blocks, checked
+        self.domain = structure.domain
+        self.tracers = [block.parameters for block in blocks if isinstance(block.parameters, jax.core.Tracer)]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Product, (self.structure, self.blocks, self.checked)
+
+    @cached_property
+    def concrete(self) -> Tables:
+        """The tables, in float64."""
+        return Tables.of(self._stacks())
+
+    def traced(self, dtype: Any) -> Tables:
+        """The tables for a trace, with traced CPDs normalised. If any entry is not valid, all are NaN."""
+        tables = Tables.of(self._stacks(), dtype)
+        if not self.tracers:
+            return tables
+        xp, entries, mask = tables.xp, tables.entries, tables.log_mask
+        valid = ((entries >= np.where(mask, -np.inf, 0).astype(dtype)) & (entries < np.inf)).all()
+        rows = [_rows_to_normalise(block) for block in self.blocks]
+        rows += [(1, self.domain.sizes[variable], False) for variable in self.structure.lone]
+        counts, lengths, wanted = np.array(rows).T
+        if wanted.any():
+            segments = Segments(lengths.repeat(counts))
+            entries = _normalised(entries, segments, segments.spread(wanted.repeat(counts) > 0), mask)
+            valid &= ~xp.isnan(entries).any()
+        return tables.holding(entries * xp.where(valid, 1, np.nan).astype(dtype))
+
+    def validated(self) -> "Product":
+        """The product with its concrete parameters checked, and their CPDs normalised."""
+        if self.checked:
+            return self
+        return Product(self.structure, [block._replace(parameters=self._valid(block)) for block in self.blocks], True)
+
+    def _stacks(self) -> list[Stack]:
+        stacks = [Stack(table, form.length if form.stacked else 1, form.is_log) for form, table, _ in self.validated().blocks]
+        return stacks + [Stack(np.ones(self.domain.sizes[variable])) for variable in self.structure.lone]
+
+    def _valid(self, block: Block) -> Array:
+        """A block's parameters, checked as far as they can be, and normalised if they are a concrete CPD."""
+        form, table = block.form, block.parameters
+
+        def owner() -> str:
+            return block._replace(parameters=np.empty(form.length)).factor(0, self.domain).title()
+
+        if np.shape(table) != (form.length,) * form.stacked + form.shape:
+            raise ModelError(f"{owner()} has shape {np.shape(table)}, not {form.shape}; a stack of models needs vmap")
+        check_precision(table, block.fits_float32, owner)
+        if isinstance(table, jax.core.Tracer):
+            return table
+        table = as_floats(table)
+        check_range(table, form.is_log, owner)
+        if form.conditional:
+            with np.errstate(invalid="ignore"):
+                cpd = block._replace(parameters=table).factor(0, self.domain)
+                table = cpd.log_values if form.is_log else cpd.values
+            if np.isnan(table).any():
+                raise ModelError(f"{owner()} has a row of nothing but zeros")
+        return table
+
+
+def _rows_to_normalise(block: Block) -> tuple[int, int, bool]:
+    """How many rows a block's parameters have, their length, and whether they are a traced CPD's."""
+    size = block.parameters.size
+    if block.form.conditional and isinstance(block.parameters, jax.core.Tracer):
+        return size // block.form.shape[-1], block.form.shape[-1], True
+    return int(size > 0), size, False
+
+
+def _normalised(entries: Array, rows: Segments, wanted: Array, is_log: Array) -> Array:
+    """All CPDs' rows at once, so that the compiled code does not grow with their number."""
+    xp = jax.numpy
+    if not is_log.any():
+        return entries / xp.where(wanted, rows.spread(rows.sum(entries)), 1)
+    shifted = xp.where(is_log & wanted, entries - rows.spread(rows.max(constant(entries))), 0)
+    totals = xp.where(wanted, rows.spread(rows.sum(xp.where(is_log, xp.exp(shifted), entries))), 1)
+    quotients = xp.where(is_log, 0, entries) / totals
+    return xp.where(is_log, xp.where(wanted, shifted - xp.log(totals), entries), quotients)

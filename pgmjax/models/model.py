@@ -1,0 +1,164 @@
+"""What every model has: variables, factors and the verbs."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self, final
+
+from pgmjax.core.arrays import Array, unshared
+from pgmjax.core.cases import Cases
+from pgmjax.core.domain import Domain
+from pgmjax.core.encoding import encode
+from pgmjax.core.errors import EvidenceError, ModelError, listing
+from pgmjax.core.names import Name, Names
+from pgmjax.core.options import options
+from pgmjax.factors.block import Block, FactorBlock, assemble
+from pgmjax.factors.factor import Factor, Table
+from pgmjax.inference import assignments, probabilities
+from pgmjax.inference.assignments import MostProbable
+from pgmjax.inference.evidence import gather
+from pgmjax.inference.explanation import Explanation
+from pgmjax.inference.probabilities import Marginals, all_variables
+from pgmjax.inference.product import Product
+from pgmjax.inference.structure import Structure
+
+if TYPE_CHECKING:
+    import networkx as nx
+    import pandas as pd
+
+
+class Model(ABC):
+    """An immutable product of factors, and a JAX pytree whose leaves are their parameters.
+
+    In every verb, `given` is one case (a dict of labels) or many (a DataFrame or `Cases`), in which
+    a gap is summed out. `likelihood` maps variables to a weight for each state, or to rows of them.
+    With many cases, every result gains a leading axis of rows.
+    """
+
+    __slots__ = ("_product",)
+    _product: Product
+
+    def _build(self, factors: list[Table | FactorBlock], states: Mapping[Name, Any], order: list[Name]) -> None:
+        domain, blocks = assemble(factors, states, order)
+        # A table that came back from JAX, perhaps moved by an optimiser, has not been through a constructor.
+        checked = all(factor.checked for factor in factors)
+        self._product = Product(Structure(domain, tuple([block.form for block in blocks])), blocks, checked)
+        if not checked:
+            self._product = self._product.validated()
+
+    @property
+    def variables(self) -> Names:
+        """The names of the variables."""
+        return self._product.domain.names
+
+    @property
+    def states(self) -> Domain:
+        """Each variable's labels, in table order."""
+        return self._product.domain
+
+    @property
+    def factors(self) -> Sequence[Table]:
+        """The factors in the order given, with those of a block one by one."""
+        return _Factors(self._product)
+
+    @property
+    @abstractmethod
+    def graph(self) -> "nx.Graph":
+        """A new networkx graph of the model."""
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__}: {len(self.variables):,} variables, {len(self.factors):,} factors>"
+
+    def log_partition(self, given: Any = None, *, likelihood: Any = None) -> Array:
+        """ln of the summed product with `given` fixed."""
+        return probabilities.log_partition(self._product, gather(self.states, given, likelihood))
+
+    def log_prob(self, given: Any = None, *, likelihood: Any = None) -> Array:
+        """ln P(given)."""
+        return probabilities.log_prob(self._product, gather(self.states, given, likelihood))
+
+    def query(self, variables: Any, given: Any = None, *, likelihood: Any = None) -> Factor:
+        """The joint posterior of one variable or a list of them, with axes in that order."""
+        asked = self.states.numbered(variables)
+        return probabilities.query(self._product, gather(self.states, given, likelihood), asked)
+
+    def marginals(self, given: Any = None, *, variables: Any = None, likelihood: Any = None) -> Marginals:
+        """The posterior of each variable, observed ones included, from one pass."""
+        asked = all_variables(self.states, variables)
+        return probabilities.marginals(self._product, gather(self.states, given, likelihood), asked)
+
+    def most_probable(self, given: Any = None, *, variables: Any = None, likelihood: Any = None) -> MostProbable:
+        """The best joint state of all variables, or of `variables` once the rest are summed out."""
+        asked = all_variables(self.states, variables)
+        return assignments.most_probable(self._product, gather(self.states, given, likelihood), asked)
+
+    def sample(self, n: int, given: Any = None, *, seed: Any, likelihood: Any = None) -> Cases:
+        """`n` exact draws of all variables. `seed` is an int or a JAX key."""
+        return assignments.sample(self._product, gather(self.states, given, likelihood), n, seed)
+
+    def plan(self, given: Any = None, *, variables: Any = None, likelihood: Any = None) -> Explanation:
+        """What `log_partition`, or `query(variables)`, would cost. Nothing is run."""
+        asked = self.states.numbered(() if variables is None else variables)
+        return Explanation(self._product, gather(self.states, given, likelihood), asked)
+
+    def independent(self, x: Any, y: Any, given: Any = ()) -> Array:
+        """Whether the numbers make `x` and `y` independent given some variables, or given a dict of their labels."""
+        context = gather(self.states, given if isinstance(given, Mapping) else None, None)
+        z = context.hard if isinstance(given, Mapping) else self.states.numbered(() if given is None else given)
+        x, y = self.states.numbered(x), self.states.numbered(y)
+        if shared := {*x} & {*y} | {*x, *y} & {*z}:
+            raise EvidenceError(f"x, y and given must not overlap, but share {listing(self.states.subset(shared))}")
+        with options(dtype="float64"):
+            return probabilities.independent(self._product, context, x, y, z)
+
+    def encode(self, frame: "pd.DataFrame", *, ignore: Any = (), gaps: Any = ()) -> Cases:
+        """A DataFrame's labels as positions, without the columns to `ignore`.
+
+        `gaps` confirms that the gaps in these columns are real, and not a state such as `None`
+        that `pandas.read_csv` took for one.
+        """
+        return encode(self.states, frame, ignore, gaps)
+
+    def tree_flatten(self) -> tuple[list[Array], tuple[Structure, tuple[bool, ...]]]:
+        blocks = self._product.blocks
+        fits = tuple([block.fits_float32 for block in blocks])
+        return [unshared(block.parameters) for block in blocks], (self._product.structure, fits)
+
+    @classmethod
+    def tree_unflatten(cls, static: tuple[Structure, tuple[bool, ...]], leaves: list[Array]) -> Self:
+        structure, fits = static
+        model = object.__new__(cls)
+        model._product = Product(structure, list(map(Block, structure.forms, leaves, fits)), False)
+        return model
+
+
+def listed(factors: Any, kinds: tuple[type, ...], model: str) -> list[Any]:
+    """A model's factors as a list, refusing any of another kind."""
+    names = " or ".join(kind.__name__ for kind in kinds)
+    if isinstance(factors, Table | Mapping | str) or not (hasattr(factors, "__iter__") or hasattr(factors, "__getitem__")):
+        raise ModelError(f"a {model} is built from a list, each a {names}, not from a {type(factors).__name__}")
+    factors = list(factors)
+    for at, factor in enumerate(factors):
+        if not isinstance(factor, kinds):
+            raise ModelError(f"item {at} of a {model} must be a {names}, not a {type(factor).__name__}")
+    return factors
+
+
+@final
+class _Factors(Sequence[Table]):
+    """A view that makes each factor only when it is asked for."""
+
+    def __init__(self, product: Product) -> None:
+        self._product = product
+
+    def __len__(self) -> int:
+        return self._product.structure.factor_count
+
+    def __getitem__(self, at: Any) -> Any:
+        number = range(len(self))[at]
+        if isinstance(number, range):
+            return [self[each] for each in number]
+        block, row = self._product.structure.factor_at(number)
+        return self._product.blocks[block].factor(row, self._product.domain)
+
+    def __repr__(self) -> str:
+        return f"<{len(self):,} factors>"

@@ -1,0 +1,24 @@
+from pathlib import Path
+
+import jax
+import pytest
+
+import pgmjax as pj
+
+# The library must never rely on silent broadcasting between ranks.
+jax.config.update("jax_numpy_rank_promotion", "raise")
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    """The folder of real models and reference answers beside the checkout."""
+    folder = Path(__file__).parents[2] / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("needs ../shared/data")
+    return folder
+
+
+@pytest.fixture(params=["numpy", "jax"])
+def executor(request):
+    with pj.options(executor=request.param):
+        yield request.param
