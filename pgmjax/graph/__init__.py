@@ -1,1 +1,52 @@
-"""Independence and structure, as plain functions on networkx graphs."""
+"""Independence and structure, as plain functions on networkx graphs.
+
+A node argument is one node, or a list or set of them. What needs a distribution takes an oracle,
+`independent(x, y, given)`. The examples assume `import networkx as nx` and `functools.partial`.
+"""
+
+from pgmjax.graph.chain import Component as Component
+from pgmjax.graph.chain import chain_components as chain_components
+from pgmjax.graph.chain import is_chain_graph as is_chain_graph
+from pgmjax.graph.chordal import chordless_cycle as chordless_cycle
+from pgmjax.graph.chordal import is_chordal as is_chordal
+from pgmjax.graph.chordal import perfect_elimination_order as perfect_elimination_order
+from pgmjax.graph.classes import cpdag as cpdag
+from pgmjax.graph.classes import members as members
+from pgmjax.graph.cliques import all_cliques as all_cliques
+from pgmjax.graph.cliques import clique_tree as clique_tree
+from pgmjax.graph.cliques import maximal_cliques as maximal_cliques
+from pgmjax.graph.context import is_csi_separated as is_csi_separated
+from pgmjax.graph.context import spurious_edges as spurious_edges
+from pgmjax.graph.dependence import rule_dependence as rule_dependence
+from pgmjax.graph.dependence import table_dependence as table_dependence
+from pgmjax.graph.deterministic import determined as determined
+from pgmjax.graph.deterministic import is_deterministically_separated as is_deterministically_separated
+from pgmjax.graph.dseparation import active_trail as active_trail
+from pgmjax.graph.dseparation import is_d_separated as is_d_separated
+from pgmjax.graph.dseparation import reachable as reachable
+from pgmjax.graph.equivalence import covered_edges as covered_edges
+from pgmjax.graph.equivalence import immoralities as immoralities
+from pgmjax.graph.equivalence import is_equivalent as is_equivalent
+from pgmjax.graph.equivalence import reversal_sequence as reversal_sequence
+from pgmjax.graph.equivalence import skeleton as skeleton
+from pgmjax.graph.imaps import minimal_blanket as minimal_blanket
+from pgmjax.graph.imaps import minimal_imap as minimal_imap
+from pgmjax.graph.imaps import minimal_undirected_imap as minimal_undirected_imap
+from pgmjax.graph.moral import component_graph as component_graph
+from pgmjax.graph.moral import moralize as moralize
+from pgmjax.graph.perfect import perfect_map as perfect_map
+from pgmjax.graph.properties import global_independencies as global_independencies
+from pgmjax.graph.properties import global_violation as global_violation
+from pgmjax.graph.properties import is_imap as is_imap
+from pgmjax.graph.properties import local_independencies as local_independencies
+from pgmjax.graph.properties import local_violation as local_violation
+from pgmjax.graph.properties import pairwise_independencies as pairwise_independencies
+from pgmjax.graph.properties import pairwise_violation as pairwise_violation
+from pgmjax.graph.separation import is_c_separated as is_c_separated
+from pgmjax.graph.separation import is_separated as is_separated
+from pgmjax.graph.separation import markov_blanket as markov_blanket
+from pgmjax.graph.separation import minimal_separator as minimal_separator
+from pgmjax.graph.statements import Oracle as Oracle
+from pgmjax.graph.statements import Statement as Statement
+from pgmjax.graph.triangulation import Triangulation as Triangulation
+from pgmjax.graph.triangulation import triangulate as triangulate
