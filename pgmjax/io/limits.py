@@ -1,0 +1,12 @@
+"""How large a file may be. Each limit is checked before the memory is taken."""
+
+# Of a model, evidence or query file, after unzipping.
+MAX_BYTES = 256 * 2**20
+# In all the tables of a model. A BIF `default` can ask for any number of them in a few bytes.
+MAX_ENTRIES = 2**26
+# Variables in one table. NumPy stops at 64 axes, and stacks and rows of cases take some.
+MAX_SCOPE = 48
+# Of all the variables of a UAI file, which declares them by a number alone.
+MAX_STATES = 2**24
+# Characters in a line of cases. There is no limit on the number of lines.
+MAX_LINE = 2**24

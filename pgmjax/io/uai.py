@@ -1,0 +1,151 @@
+"""The model format of the UAI inference competitions."""
+
+from contextlib import suppress
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from pgmjax.core.arrays import Array
+from pgmjax.core.errors import ModelError, listing
+from pgmjax.core.labels import States, default_states
+from pgmjax.core.names import Name
+from pgmjax.factors.block import FactorBlock
+from pgmjax.factors.checks import EXACT
+from pgmjax.factors.factor import Factor
+from pgmjax.factors.table_cpd import TableCPD
+from pgmjax.io import limits
+from pgmjax.io.source import Source
+from pgmjax.io.uai_tokens import Tokens
+from pgmjax.models.bayesian import BayesianNetwork
+from pgmjax.models.markov import MarkovNetwork
+
+
+class Run(NamedTuple):
+    """Consecutive factors of one shape: their (n, arity) variables and their stacked tables."""
+
+    scopes: Array
+    tables: Array
+
+
+def read_uai(source: Source) -> BayesianNetwork | MarkovNetwork:
+    """The model, with its numbers as written. Variables and states are the file's integers."""
+    tokens = Tokens(source, ("MARKOV", "BAYES"))
+    sizes = _sizes(tokens)
+    runs = _runs(tokens, sizes)
+    states: dict[Name, States] = dict(enumerate(map(default_states, sizes.tolist())))
+    if tokens.heading == "BAYES" and _are_cpds(runs, len(sizes)):
+        cpds = [
+            TableCPD(s[-1], s[:-1], table)
+            for run in runs
+            for s, table in zip(run.scopes.tolist(), run.tables)
+        ]
+        # With a cycle they are still a product of factors.
+        with suppress(ModelError):
+            return BayesianNetwork(cpds, states=states)
+    factors = [FactorBlock(s, t) if len(s) > 1 else Factor(s[0].tolist(), t[0]) for s, t in runs]
+    return MarkovNetwork(factors, states=states)
+
+
+def _sizes(tokens: Tokens) -> Array:
+    """How many states each variable has."""
+    count = tokens.integer(0, "the number of variables")
+    if count == 0:
+        raise tokens.error(0, "a model needs at least one variable")
+    sizes = tokens.integers(1, count, f"the number of states of each of {count:,} variables")
+    for at in np.flatnonzero(sizes == 0)[:1]:
+        raise tokens.error(1 + at, f"variable {at} has 0 states, but needs at least one")
+    for at in np.flatnonzero(sizes.cumsum(dtype=float) > limits.MAX_STATES)[:1]:
+        raise tokens.error(
+            1 + at, f"variable {at} takes the model past the limit of {limits.MAX_STATES:,} states"
+        )
+    return sizes
+
+
+def _scope_bounds(tokens: Tokens, at: int) -> Array:
+    """Where each scope starts and the last one ends, from the index of the number of factors."""
+    count = tokens.integer(at, "the number of factors")
+    numbers, at = memoryview(tokens.numbers), at + 1
+    bounds, end = [at], len(tokens)
+    for factor in range(count):
+        if at >= end or numbers[at] > limits.MAX_SCOPE:
+            arity = tokens.integer(at, f"scopes for {count:,} factors")
+            raise tokens.error(
+                at, f"factor {factor} has {arity:,} variables, over the limit of {limits.MAX_SCOPE}"
+            )
+        at += int(numbers[at]) + 1
+        bounds.append(at)
+    return np.array(bounds)
+
+
+def _runs(tokens: Tokens, sizes: Array) -> list[Run]:
+    """The factors, checked and cut into runs with no step of Python for each."""
+    bounds = _scope_bounds(tokens, 1 + len(sizes))
+    first, end = bounds[0], bounds[-1]
+    scopes = tokens.integers(first, end - first, f"scopes for {len(bounds) - 1:,} factors")
+    starts, lengths = bounds[:-1] - first, np.diff(bounds)
+    # A scope starts with its arity, which stands here as a made-up variable with one state.
+    variables = np.ones(len(scopes), bool)
+    variables[starts] = False
+    owners = np.repeat(np.arange(len(starts)), lengths)
+    for at in np.flatnonzero(variables & (scopes >= len(sizes)))[:1]:
+        raise tokens.error(
+            first + at,
+            f"factor {owners[at]} names variable {scopes[at]}, but they run from 0 to {len(sizes) - 1}",
+        )
+    pairs = np.sort((owners * len(sizes) + scopes)[variables])
+    for pair in pairs[1:][pairs[1:] == pairs[:-1]][:1]:
+        factor, variable = divmod(pair, len(sizes))
+        raise tokens.error(bounds[factor], f"factor {factor} names variable {variable} twice")
+    axes = np.where(variables, sizes[scopes * variables], 1)
+    tables = _table_bounds(tokens, end, axes, starts)
+
+    same = np.logical_and.reduceat(axes == axes[np.arange(len(axes)) - lengths[owners]], starts)
+    same &= np.diff(lengths, prepend=0) == 0
+    runs = []
+    for a, b in pairwise([*np.flatnonzero(~same).tolist(), len(starts)]):
+        members = scopes[starts[a] : bounds[b] - first].reshape(b - a, -1)[:, 1:]
+        entries = tokens.numbers[tables[a] : tables[b]].reshape(b - a, -1)[:, 1:]
+        runs.append(Run(members, entries.reshape(b - a, *sizes[members[0]])))
+    return runs
+
+
+def _table_bounds(tokens: Tokens, first: int, axes: Array, starts: Array) -> Array:
+    """Where each table starts and the last one ends, checked against the sizes that the file declares."""
+    with np.errstate(over="ignore"):
+        counts = np.multiply.reduceat(axes.astype(float), starts)
+        too_many = counts.cumsum() > limits.MAX_ENTRIES
+    for factor in np.flatnonzero(too_many)[:1]:
+        raise tokens.error(
+            first - len(axes) + starts[factor],
+            f"factor {factor} takes the tables past the limit of {limits.MAX_ENTRIES:,} entries",
+        )
+    bounds = np.cumsum(np.append(first, counts + 1)).astype(np.int64)
+    declared = tokens.numbers[bounds[:-1][bounds[:-1] < len(tokens)]]
+    for factor in np.flatnonzero(declared != counts[: len(declared)])[:1]:
+        shape = axes[starts[factor] + 1 : np.append(starts, len(axes))[factor + 1]]
+        hint = " The table before it may have too few or too many numbers." if factor else ""
+        raise tokens.error(
+            bounds[factor],
+            f"the table of factor {factor} must start with its size, {counts[factor]:.0f} for variables with "
+            f"({listing(shape)}) states, but starts with {declared[factor]:.15g}.{hint}",
+        )
+    if bounds[-1] > len(tokens):
+        factor = np.searchsorted(bounds, len(tokens), side="right") - 1
+        raise tokens.error(
+            len(tokens),
+            f"the file ends too soon: the table of factor {factor} needs {counts[factor]:.0f} numbers",
+        )
+    if bounds[-1] < len(tokens):
+        raise tokens.error(
+            bounds[-1], f"the file should end with the last of its {len(starts):,} tables, but goes on"
+        )
+    return bounds
+
+
+def _are_cpds(runs: list[Run], count: int) -> bool:
+    """Whether each variable is the last of exactly one scope, whose rows need no normalising."""
+    if sorted(child for run in runs for child in run.scopes[:, -1:].ravel().tolist()) != list(range(count)):
+        return False
+    with np.errstate(over="ignore"):
+        return all(run.scopes.size and np.abs(run.tables.sum(-1) - 1).max() <= EXACT for run in runs)
