@@ -1,0 +1,21 @@
+"""`pgmjax plan`: what exact inference would cost."""
+
+from argparse import Namespace
+
+import numpy as np
+
+from pgmjax.io import load
+from pgmjax.models.bayesian import BayesianNetwork
+
+
+def run(arguments: Namespace) -> None:
+    """Print the model's size, and the plan for summing over all of it."""
+    model = load(arguments.model)
+    likelihood = None
+    if isinstance(model, BayesianNetwork):
+        # With nothing observed every CPD would be pruned, and every network would cost nothing.
+        leaves = [name for name, children in model.graph.out_degree if not children]
+        likelihood = {name: np.ones(len(model.states[name])) for name in leaves}
+    plan = model.plan(likelihood=likelihood)
+    print(f"{type(model).__name__}: {len(model.variables):,} variables, {len(model.factors):,} factors")
+    print(plan)
