@@ -22,7 +22,7 @@ def cpdag(dag: DiGraph) -> DiGraph:
     # Chickering's labelling gives what Meek's rules would, in one linear pass: a node inherits the
     # compelled parents of its last parent, unless an immorality compels all of its own.
     compelled: dict[Name, Collection[Name]] = {}
-    reversible: list[Edge] = []
+    completed = new_graph(dag, dag.edges, directed=True)
     for node in order:
         compelled[node] = own = parents[node]
         if own:
@@ -30,8 +30,8 @@ def cpdag(dag: DiGraph) -> DiGraph:
             inherited, above = compelled[last], parents[last]
             if all(a in above or a == last for a in own) and all(a in own for a in inherited):
                 compelled[node] = inherited
-                reversible += [(node, parent) for parent in own if parent not in inherited]
-    return new_graph(dag, [*dag.edges, *reversible], directed=True)
+                completed.add_edges_from((node, parent) for parent in own if parent not in inherited)
+    return completed
 
 
 def members(graph: DiGraph) -> Iterator[DiGraph]:
