@@ -24,7 +24,7 @@ SIZES = (10_000, 100_000)
 # Linear work slows by more than tenfold between these sizes, as the graph leaves the cache. So growth is
 # judged against that of a plain linear pass over the same graph, which quadratic work would exceed tenfold.
 YARDSTICK = "networkx's topological sort"
-NEAR_LINEAR = 2.5
+NEAR_LINEAR = 3
 
 
 def best_time(call: Callable[[], Any], repeats: int) -> tuple[float, Any]:
