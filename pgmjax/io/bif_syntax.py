@@ -111,7 +111,7 @@ def _read_statements(source: Source, block: Block, at: int) -> int:
         if kind == "end":
             return at
         if kind not in _ALLOWED[block.kind]:
-            start = at - len(match[0].lstrip())
+            start = at - len(re.sub(r"^[\s,|;]+", "", match[0]))
             rest = source.text[start : start + 100]
             raise source.error(
                 start,

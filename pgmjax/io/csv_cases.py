@@ -58,8 +58,8 @@ def read_cases(
             warnings.warn(f"{path}: skipped the text above the header on line {header.line}", stacklevel=2)
         rows = _rows(path, chain(top[header.line :], lines), header)
         size = max(1, min(CHUNK_ROWS, CHUNK_CELLS // max(len(header.cells), answer_width)))
-        while chunk := list(islice(rows, size)):
-            yield _encoded(path, chunk, header, model)
+        for first in rows:
+            yield _encoded(path, chain([first], islice(rows, size - 1)), header, model)
 
 
 def _lines(path: FilePath, text: io.TextIOWrapper) -> Iterator[str]:
@@ -123,12 +123,16 @@ def _fitted(path: FilePath, line: int, cells: list[str], header: Header) -> list
     return cells
 
 
-def _encoded(path: FilePath, chunk: list[tuple[int, list[str]]], header: Header, model: Model) -> Cases:
+def _encoded(path: FilePath, rows: Iterable[tuple[int, list[str]]], header: Header, model: Model) -> Cases:
     import pandas as pd
 
-    cells = np.array([cells for _, cells in chunk], object)[:, list(header.variables)]
-    lines = np.array([line for line, _ in chunk])
-    frame = pd.DataFrame(cells, index=lines, columns=list(header.variables.values()), dtype=object)
+    # One flat list, since a list kept for each row would keep the garbage collector busy.
+    lines, cells = [], []
+    for line, row in rows:
+        lines.append(line)
+        cells += row
+    table = np.array(cells, object).reshape(len(lines), -1)[:, list(header.variables)]
+    frame = pd.DataFrame(table, index=np.array(lines), columns=list(header.variables.values()), dtype=object)
     try:
         return model.encode(frame)
     except EvidenceError as error:

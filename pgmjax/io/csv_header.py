@@ -2,6 +2,7 @@
 
 import csv
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
 from pgmjax.core.errors import EvidenceError, listing, suggestion
@@ -26,7 +27,7 @@ class Header(NamedTuple):
     cells: list[str]
     # The variables by column. Any other column is ignored, or has no name and must stay empty.
     variables: dict[int, Name]
-    unnamed: list[int]
+    unnamed: set[int]
 
 
 def split_rows(lines: Iterable[str], delimiter: str, strict: bool = True) -> "Reader":
@@ -68,14 +69,13 @@ def find_header(
 
 def _split(path: FilePath, number: int, line: str, names: VariableNames) -> tuple[str, list[str]]:
     """The delimiter under which a line names most variables, and its cells."""
-    try:
-        splits = [(mark, next(split_rows([line.rstrip("\r\n")], mark, strict=False))) for mark in _DELIMITERS]
-    except csv.Error as error:
-        if len(line) <= csv.field_size_limit():
-            raise error_at(path, number, f"this is not CSV: {error}") from None
+    splits = []
+    for mark in _DELIMITERS:
         # Under the wrong delimiter, the header of a very wide table is one overlong cell.
-        mark = max(_DELIMITERS, key=line.count)
-        return mark, [cell.strip('"\r\n') for cell in line.split(mark)]
+        with suppress(csv.Error):
+            splits.append((mark, next(split_rows([line.rstrip("\r\n")], mark, strict=False))))
+    if not splits:
+        raise error_at(path, number, f"a cell is over the limit of {csv.field_size_limit():,} characters")
     return max(splits, key=lambda split: (sum(cell in names for cell in split[1]), len(split[1])))
 
 
@@ -94,12 +94,12 @@ def _header(
             raise error_at(path, line, f"there is no column {text!r} to ignore.{suggestion(text, cells)}")
         ignored.update(matches)
     columns: dict[Name, int] = {}
-    unnamed = []
+    unnamed = set()
     for at, cell in enumerate(cells):
         if at in ignored:
             continue
         if not cell.strip():
-            unnamed.append(at)
+            unnamed.add(at)
             continue
         try:
             name = names[cell]

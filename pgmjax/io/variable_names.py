@@ -2,14 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from unicodedata import normalize
 
 from pgmjax.core.errors import EvidenceError, listing, suggestion
 from pgmjax.core.names import Name
 
 
 def folded(text: str) -> str:
-    """The text without regard to letter case or surrounding spaces."""
-    return text.strip().casefold()
+    """The text without regard to letter case, surrounding spaces or how its accents are composed."""
+    return normalize("NFKC", text).strip().casefold()
 
 
 class VariableNames:

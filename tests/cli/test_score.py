@@ -106,6 +106,18 @@ def test_a_uai_model_takes_integers_and_normalises(score):
     assert "line 1: column 'a' is not a variable" in score("a,b\n1,0\n0,1\n", model="field.uai").complaint()
 
 
+def test_a_heading_matches_however_its_accents_are_composed(score, tmp_path):
+    write(tmp_path, "odd.bif", GARDEN.replace("pests", "p\u00e9sts"))
+    np.testing.assert_allclose(
+        table(score(CASES.replace("pests", "pe\u0301sts"), model="odd.bif")), LOG_PROBS
+    )
+
+
+def test_a_header_may_be_longer_than_any_cell_may(score):
+    assert table(score("rain" + ";" * 2**17 + "\nTRUE\n")) == pytest.approx(np.log(0.25))
+    assert "line 1: a cell is over the limit" in score("x" * 2**18).complaint()
+
+
 def test_cases_may_be_gzipped(pgmjax, tmp_path):
     write(tmp_path, "cases.csv.gz", gzip.compress(CASES.encode()))
     np.testing.assert_allclose(table(pgmjax("score garden.bif cases.csv.gz")), LOG_PROBS)
