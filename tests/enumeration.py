@@ -24,7 +24,9 @@ def random_markov(rng, count=None, zeros=0.1):
         table = random_table(rng, [len(states[name]) for name in scope], zeros) * 10.0 ** rng.integers(-2, 3)
         table = table if table.any() else table + 1
         with np.errstate(divide="ignore"):
-            factor = pj.Factor(scope, table) if rng.random() < 0.7 else pj.Factor(scope, log_values=np.log(table))
+            factor = (
+                pj.Factor(scope, table) if rng.random() < 0.7 else pj.Factor(scope, log_values=np.log(table))
+            )
         factors += [factor] * (2 if rng.random() < 0.15 else 1)
     return pj.MarkovNetwork(factors, states=states)
 
@@ -53,7 +55,9 @@ def some(rng, model, least=0, most=3):
 
 
 def random_case(rng, model, names=None):
-    return {name: str(rng.choice(model.states[name])) for name in (some(rng, model) if names is None else names)}
+    return {
+        name: str(rng.choice(model.states[name])) for name in (some(rng, model) if names is None else names)
+    }
 
 
 def random_frame(rng, model, rows):
@@ -80,7 +84,9 @@ def log_weights(model, given=None, likelihood=None):
     total = np.zeros(grid.shape[1:])
     with np.errstate(divide="ignore"):
         for factor in model.factors:
-            total = total + np.asarray(factor.log_values)[tuple(grid[names.index(name)] for name in factor.scope)]
+            total = (
+                total + np.asarray(factor.log_values)[tuple(grid[names.index(name)] for name in factor.scope)]
+            )
         for name, label in (given or {}).items():
             total = total + np.log((grid[names.index(name)] == model.states[name].index(label)) * 1.0)
         for name, weights in (likelihood or {}).items():

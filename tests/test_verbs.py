@@ -45,7 +45,9 @@ def check_one_case(rng, model):
         names = list(model.variables if variables is None else variables)
         assert list(marginals) == names
         for name in names:
-            assert_allclose(marginals[name].values, brute.posterior(model, [name], given, likelihood), rtol=1e-9)
+            assert_allclose(
+                marginals[name].values, brute.posterior(model, [name], given, likelihood), rtol=1e-9
+            )
         best = model.most_probable(given, variables=variables, likelihood=likelihood)
         table = brute.posterior(model, names, given, likelihood)
         assert list(best.assignment) == names
@@ -63,9 +65,13 @@ def check_many_cases(rng, model, rows):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         assert_allclose(model.log_partition(frame, likelihood=likelihood), masses, atol=1e-11)
-        assert_allclose(model.query(asked, model.encode(frame), likelihood=likelihood).values, joints, rtol=1e-9)
+        assert_allclose(
+            model.query(asked, model.encode(frame), likelihood=likelihood).values, joints, rtol=1e-9
+        )
         for name, factor in model.marginals(frame, likelihood=likelihood).items():
-            assert_allclose(factor.values, [brute.posterior(model, [name], *case) for case in cases], rtol=1e-9)
+            assert_allclose(
+                factor.values, [brute.posterior(model, [name], *case) for case in cases], rtol=1e-9
+            )
         best = model.most_probable(frame, variables=asked, likelihood=likelihood)
     assert [each.category for each in caught] == [pj.ImpossibleRowsWarning] * (0 if possible.all() else 4)
     tops = joints.reshape(rows, -1).max(1)
@@ -80,7 +86,9 @@ def check_draws(codes, expected):
     assert not counts[expected == 0].any()
     margins = [(counts, expected)]
     for axis in range(expected.ndim):
-        margins += [(np.einsum(counts, range(counts.ndim), [axis]), np.einsum(expected, range(counts.ndim), [axis]))]
+        margins += [
+            (np.einsum(counts, range(counts.ndim), [axis]), np.einsum(expected, range(counts.ndim), [axis]))
+        ]
     for seen, chances in margins:
         worst = np.argmax(np.abs(seen - len(codes) * chances) / np.sqrt(len(codes) * chances + 1))
         assert binomtest(int(seen.flat[worst]), len(codes), min(chances.flat[worst], 1)).pvalue > 1e-8
@@ -117,7 +125,7 @@ def test_samples(drawn):
 @pytest.mark.parametrize("seed", range(40))
 def test_another_optimizer_gives_the_same_answers(seed):
     rng, model = brute.random_model(seed)
-    with pj.options(optimizer="greedy" if seed % 4 else opt_einsum.paths.RandomGreedy(max_repeats=2)):
+    with pj.options(optimizer="greedy" if seed % 4 else opt_einsum.RandomGreedy(max_repeats=2)):
         check_one_case(rng, model)
         check_many_cases(rng, model, 3)
 
@@ -128,7 +136,9 @@ def test_the_einsum_of_a_plan_is_the_summed_product(seed):
     frame = brute.random_frame(rng, model, 3)
     rows = brute.rows_of(frame)
     asked = [name for name in brute.some(rng, model) if name not in frame and len(model.states[name]) > 1]
-    expected = [np.nan_to_num(brute.posterior(model, asked, row)) * np.exp(brute.log_mass(model, row)) for row in rows]
+    expected = [
+        np.nan_to_num(brute.posterior(model, asked, row)) * np.exp(brute.log_mass(model, row)) for row in rows
+    ]
     for given, wanted in (rows[0], expected[0]), (frame, expected):
         equation, operands, path, log_scale = model.plan(given, variables=asked).einsum()
         result = np.asarray(opt_einsum.contract(equation, *operands, optimize=path))

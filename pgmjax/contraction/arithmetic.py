@@ -32,8 +32,8 @@ class Values:
         return reduce(jnp.add, terms)
 
     @staticmethod
-    def total(array: Array) -> Array:
-        return array.sum(0)
+    def total(array: Array, axis: int) -> Array:
+        return array.sum(axis)
 
     @staticmethod
     def invert(array: Array) -> Array:
@@ -68,8 +68,8 @@ class Logs:
         return top + Values.log(Values.add([jnp.exp(term - top) for term in terms]))
 
     @staticmethod
-    def total(array: Array) -> Array:
-        return log_sum_exp(array, 0)
+    def total(array: Array, axis: int) -> Array:
+        return log_sum_exp(array, axis)
 
     @staticmethod
     def invert(array: Array) -> Array:

@@ -27,7 +27,9 @@ class Prepared(NamedTuple):
     simplified: Simplified | None
 
 
-def contract(network: Network, tables: Tables, task: Task, codes: Array, noise: Array | None = None) -> Result:
+def contract(
+    network: Network, tables: Tables, task: Task, codes: Array, noise: Array | None = None
+) -> Result:
     """Do a task for each column of `codes`, which is (fixed indices, rows).
 
     The task's indices are free. To sample, `noise` is (indices, draws, rows), uniform on (0, 1].
@@ -40,10 +42,15 @@ def contract(network: Network, tables: Tables, task: Task, codes: Array, noise: 
     if namespace(tables.entries, codes, noise) is not np:
         from pgmjax.contraction.traced import run_traced
 
-        return run_traced(lambda task: plan_for(network, task, _MANY, options.optimizer), tables, task, codes, noise)
+        return run_traced(
+            lambda task: plan_for(network, task, _MANY, options.optimizer), tables, task, codes, noise
+        )
     plan, tables, simplified = prepare(network, tables, task, codes, options)
     result = run_concrete(plan.fitted(options.dtype.itemsize, options), tables, codes, noise, options)
-    return result if simplified is None else simplified.restore(result, network.sizes, task)
+    log_total, values = result if simplified is None else simplified.restore(result, network.sizes, task)
+    if values is not None and values.dtype.kind == "f":
+        values = values.astype(options.dtype, copy=False)
+    return Result(log_total, values)
 
 
 def prepare(network: Network, tables: Tables, task: Task, codes: Array, options: Options) -> Prepared:
@@ -63,5 +70,9 @@ def prepare(network: Network, tables: Tables, task: Task, codes: Array, options:
         key = network, task, None if row is None else row.tobytes()
         simplified = tables.memo.get(key, lambda: simplify(network, tables, task, row))
     if simplified is not None:
-        return Prepared(plan_for(simplified.network, simplified.task, runs, None), simplified.tables, simplified)
-    return Prepared(plan_for(network, task, runs, None) if rough.order.improvable(runs) else rough, tables, None)
+        return Prepared(
+            plan_for(simplified.network, simplified.task, runs, None), simplified.tables, simplified
+        )
+    return Prepared(
+        plan_for(network, task, runs, None) if rough.order.improvable(runs) else rough, tables, None
+    )

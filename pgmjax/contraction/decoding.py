@@ -11,22 +11,26 @@ from pgmjax.contraction.program import ONE, Program
 from pgmjax.core.arrays import Array, namespace
 
 
-def decode(program: Program, read: Callable[[int], tuple[Array, Indices]], rows: int, noise: Array | None) -> Array:
+def decode(
+    program: Program, read: Callable[[int], tuple[Array, Indices]], rows: int, noise: Array | None
+) -> Array:
     """The states of the task's indices, from the logarithms of the forward tensors and their layouts.
 
     With `noise`, which is (indices, draws, rows) and uniform on (0, 1], they are drawn.
     """
     sizes = program.network.sizes
     shape = (rows,) if noise is None else noise.shape[1:]
+    flat = (1,) * len(shape)
     states: dict[int, Array] = {}
     for a, b, indices in reversed(program.choices):
         scores = 0
         for tensor in (a,) if b == ONE else (a, b):
             array, layout = read(tensor)
             steps = strides(layout, (*sizes, rows))
-            place = positions(indices, steps, sizes).reshape(-1, *[1] * len(shape))
+            first = np.arange(rows) * steps[ROWS] if ROWS in layout else np.zeros(1, int)
             known = [states[index] * steps[index] for index in layout if index in states]
-            place = place + sum(known, np.arange(rows) if ROWS in layout else 0)
+            place = positions(indices, steps, sizes).reshape(-1, *flat)
+            place = place + sum(known, first.reshape(*flat[1:], -1))[None]
             scores = scores + namespace(array, place).asarray(array).reshape(-1)[place]
         chosen = scores.argmax(0) if noise is None else draw(scores, noise[indices[0]])  # type: ignore[attr-defined]
         for index in reversed(indices[1:]):
@@ -39,7 +43,9 @@ def decode(program: Program, read: Callable[[int], tuple[Array, Indices]], rows:
 
 def draw(log_weights: Array, noise: Array) -> Array:
     """A position along the first axis, in proportion to its weight, from noise that is uniform on (0, 1]."""
-    return pick(running_sums(namespace(log_weights).exp(log_weights - log_weights.max(0))), noise)
+    return pick(
+        running_sums(namespace(log_weights).exp(log_weights - log_weights.max(0, keepdims=True))), noise
+    )
 
 
 def running_sums(weights: Array) -> Array:
@@ -51,4 +57,4 @@ def running_sums(weights: Array) -> Array:
 
 def pick(sums: Array, noise: Array) -> Array:
     """The first position whose running sum reaches the share `noise` of the whole."""
-    return (sums[:-1] < noise * sums[-1]).sum(0, dtype=np.int32)
+    return (sums[:-1] < noise[None] * sums[-1:]).sum(0, dtype=np.int32)

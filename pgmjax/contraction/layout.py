@@ -80,7 +80,9 @@ def _in_stages(array: Array, shape: list[int], order: list[int]) -> Array:
             else:
                 runs.append((axis,))
         front = [0, *[runs.index((axis,), 1) for axis in moved]]
-        array = array.reshape(shape_of(runs, shape)).transpose(front + [r for r in range(len(runs)) if r not in front])
+        array = array.reshape(shape_of(runs, shape)).transpose(
+            front + [r for r in range(len(runs)) if r not in front]
+        )
         waiting = [axis for axis in waiting if axis not in moved]
     return array
 

@@ -35,7 +35,10 @@ class Network:
         gone = set(self.fixed)
         if 1 in self.sizes:
             gone.update(index for index, size in enumerate(self.sizes) if size == 1)
-        return [scope if gone.isdisjoint(scope) else tuple([i for i in scope if i not in gone]) for scope in self.scopes]
+        return [
+            scope if gone.isdisjoint(scope) else tuple([i for i in scope if i not in gone])
+            for scope in self.scopes
+        ]
 
     def fixing(self, indices: Indices) -> "Network":
         """The same network with more indices fixed."""

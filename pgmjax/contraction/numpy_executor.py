@@ -52,7 +52,9 @@ class NumpyExecutor:
                 picks = [column.get(index, -1) for index in scope]
                 self._reads.append((network.tables[tensor], tuple([network.sizes[i] for i in scope]), picks))
 
-    def __call__(self, tables: Tables, codes: Array, noise: Array | None, dtype: np.dtype[np.floating]) -> Result:
+    def __call__(
+        self, tables: Tables, codes: Array, noise: Array | None, dtype: np.dtype[np.floating]
+    ) -> Result:
         program = self.program
         with np.errstate(all="ignore"):
             outside = self.scalars.log_product(tables, codes) + tables.log_scales[self.inputs.tables].sum()
@@ -63,14 +65,18 @@ class NumpyExecutor:
                     pass
             return self._in_logs(tables, codes, noise, dtype, outside)
 
-    def _in_values(self, tables: Tables, codes: Array, dtype: np.dtype[np.floating], outside: Array) -> Result:
+    def _in_values(
+        self, tables: Tables, codes: Array, dtype: np.dtype[np.floating], outside: Array
+    ) -> Result:
         program, known = self.program, tables.depths
         limit = 1000 if dtype.itemsize == 8 else 120
         depths = [0.0, *[known[table] for table, _, _ in self._reads]]
         if max(depths) > limit:
             raise _OutOfRange
         steps, layouts = self._steps(False)
-        tensors = self._read(tables, tables.scaled if dtype.itemsize == 8 else tables.cast(dtype, False), codes, 1)
+        tensors = self._read(
+            tables, tables.scaled if dtype.itemsize == 8 else tables.cast(dtype, False), codes, 1
+        )
         if sum(depths) + self._growth < limit and self._keeps_all:
             for step, a, b in steps:
                 tensors.append(step(tensors[a], tensors[b]))
@@ -81,7 +87,9 @@ class NumpyExecutor:
                 growth = log2(flops / volumes[out])
                 for tensor in (a, b) if volumes[a] < volumes[b] else (b, a):
                     if depths[a] + depths[b] + growth > limit and tensor != ONE:
-                        tensors[tensor], log_scale, depths[tensor] = _centred(tensors[tensor], ROWS in layouts[tensor])
+                        tensors[tensor], log_scale, depths[tensor] = _centred(
+                            tensors[tensor], ROWS in layouts[tensor]
+                        )
                         # Backward steps end in normalised tables, so their scales do not matter.
                         if at < program.forward:
                             outside = outside + log_scale
@@ -123,13 +131,17 @@ class NumpyExecutor:
         for at, (table, shape, picks) in enumerate(self._reads):
             if starts is not None and program.batched[at + 1]:
                 shape = [program.network.sizes[index] for index in program.indices[at + 1]]  # type: ignore[assignment]
-                tensors.append(flat.take(self.inputs.entries[at][:, None] + starts[at], mode="clip").reshape(*shape, -1))
+                tensors.append(
+                    flat.take(self.inputs.entries[at][:, None] + starts[at], mode="clip").reshape(*shape, -1)
+                )
             else:
                 tensor = flat[bounds[table] : bounds[table + 1]].reshape(shape)
                 tensors.append(tensor if picks is None else tensor[tuple([states[pick] for pick in picks])])
         return tensors
 
-    def _posteriors(self, tensors: list[Array], layouts: list[Indices], rows: int, in_logs: bool) -> Array | None:
+    def _posteriors(
+        self, tensors: list[Array], layouts: list[Indices], rows: int, in_logs: bool
+    ) -> Array | None:
         program = self.program
         outputs = [tensors[tensor] for tensor in program.outputs]
         if not outputs:
@@ -154,17 +166,22 @@ class NumpyExecutor:
         sizes = (*program.network.sizes, self.rows)
         layouts = list(program.indices)
         if self.rows > 1:
-            layouts = [(*layout, ROWS) if batched else layout for layout, batched in zip(layouts, program.batched)]
+            layouts = [
+                (*layout, ROWS) if batched else layout for layout, batched in zip(layouts, program.batched)
+            ]
         letter = _letters(program).__getitem__
         words = ["".join(map(letter, layout)) for layout in layouts]
         steps, volumes = [], program.volumes
         for (out, a, b), flops in zip(program.steps, program.flops):
             if in_logs:
-                step, layouts[out] = log_step(layouts[a], layouts[b], layouts[out], sizes, out in program.maximising)
+                step, layouts[out] = log_step(
+                    layouts[a], layouts[b], layouts[out], sizes, out in program.maximising
+                )
             elif (
                 flops <= _SMALL
                 if self.rows < 16 or not program.batched[out]
-                else flops < 2 * (volumes[a] + volumes[b] + volumes[out]) and (flops < 16 or program.batched[a] == program.batched[b] or flops == volumes[out])
+                else flops < 2 * (volumes[a] + volumes[b] + volumes[out])
+                and (flops < 16 or program.batched[a] == program.batched[b] or flops == volumes[out])
             ):
                 step = small_step(words[a], words[b], words[out])
             else:

@@ -49,8 +49,12 @@ def large_step(a: Indices, b: Indices, kept: Indices, sizes: Sequence[int]) -> t
         layout = right + left + batch
         multiply: Step = _outer if inner == 1 else _batch_last
     else:
-        turned = bool(summed) and a[-1 - (a[-1] in batch and len(a) > 1)] in summed and (inner >= 8 or long < 8)
-        read = _reader(a, roles.summed_left, [batch, left, summed] if turned else [batch, summed, left], sizes, np.sum)
+        turned = (
+            bool(summed) and a[-1 - (a[-1] in batch and len(a) > 1)] in summed and (inner >= 8 or long < 8)
+        )
+        read = _reader(
+            a, roles.summed_left, [batch, left, summed] if turned else [batch, summed, left], sizes, np.sum
+        )
         first = (lambda x: read(x).transpose(0, 2, 1)) if turned else read
         second = _reader(b, roles.summed_right, [batch, right, summed], sizes, np.sum)
         layout = batch + right + left
@@ -70,13 +74,21 @@ def _batch_first(x: Array, y: Array) -> Array:
     return y @ x
 
 
-def log_step(a: Indices, b: Indices, kept: Indices, sizes: Sequence[int], maximise: bool) -> tuple[Step, Indices]:
+def log_step(
+    a: Indices, b: Indices, kept: Indices, sizes: Sequence[int], maximise: bool
+) -> tuple[Step, Indices]:
     """The logarithm of a sum, or of a maximum, of products, from the logarithms of the operands."""
     roles: Pairing = pairing(a, b, kept)
-    groups = sorted([roles.batch, roles.left, roles.right], key=lambda group: (ROWS in group, volume(group, sizes)))
+    groups = sorted(
+        [roles.batch, roles.left, roles.right], key=lambda group: (ROWS in group, volume(group, sizes))
+    )
     lone = np.max if maximise else log_sum_exp
-    first = _reader(a, roles.summed_left, [roles.summed, *[() if g is roles.right else g for g in groups]], sizes, lone)
-    second = _reader(b, roles.summed_right, [roles.summed, *[() if g is roles.left else g for g in groups]], sizes, lone)
+    first = _reader(
+        a, roles.summed_left, [roles.summed, *[() if g is roles.right else g for g in groups]], sizes, lone
+    )
+    second = _reader(
+        b, roles.summed_right, [roles.summed, *[() if g is roles.left else g for g in groups]], sizes, lone
+    )
     layout = groups[0] + groups[1] + groups[2]
     terms = max(1, _CHUNK // volume(layout, sizes))
 
@@ -124,4 +136,6 @@ def _finished(step: Step, layout: Indices, sizes: Sequence[int]) -> tuple[Step, 
     if ROWS not in layout[:-1]:
         return lambda x, y: step(x, y).reshape(shape), layout
     order = sorted(range(len(layout)), key=lambda axis: layout[axis] == ROWS)
-    return lambda x, y: np.ascontiguousarray(step(x, y).reshape(shape).transpose(order)), tuple(layout[i] for i in order)
+    return lambda x, y: np.ascontiguousarray(step(x, y).reshape(shape).transpose(order)), tuple(
+        layout[i] for i in order
+    )

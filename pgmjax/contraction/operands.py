@@ -45,7 +45,9 @@ class Operands:
     def entries(self) -> list[Array]:
         """Each tensor's entries, as distances from its first."""
         network = self.network
-        return [positions(network.free[t], steps, network.sizes) for t, steps in zip(self.tensors, self._strides)]
+        return [
+            positions(network.free[t], steps, network.sizes) for t, steps in zip(self.tensors, self._strides)
+        ]
 
     def log_product(self, tables: Tables, codes: Array) -> Array:
         """For tensors with no free index, the logarithm of their product in each row."""

@@ -48,12 +48,14 @@ def _name_of(optimizer: Any) -> Any:
 class Plan:
     """An order for a task. Its program runs once for each joint state of the `sliced` indices."""
 
-    def __init__(self, network: Network, task: Task, inputs: list[int], order: Order, sliced: Indices = ()) -> None:
+    def __init__(
+        self, network: Network, task: Task, inputs: list[int], order: Order, sliced: Indices = ()
+    ) -> None:
         self.network, self.task, self.inputs, self.order, self.sliced = network, task, inputs, order, sliced
         self.slices = volume(sliced, network.sizes)
-        # What the executors have made of this plan, and how long NumPy has worked on it.
-        self.lowered: dict[Any, Any] = {}
-        self.numpy_seconds = 0.0
+        # What the executors have made of this plan, and the seconds that compiling would have saved so far.
+        self.lowered = Cache(12)
+        self.time_lost = 0.0
         self._narrower: Plan | None = None
 
     @cached_property
@@ -87,7 +89,11 @@ class Plan:
         limit, plan = memory_limit(options), self
         while plan.program.peak * itemsize > limit:
             narrower = plan._sliced_further()
-            if narrower and narrower.flops + narrower.slices * len(plan.program.steps) * STEP_OVERHEAD <= options.work_limit:
+            if (
+                narrower
+                and narrower.flops + narrower.slices * len(plan.program.steps) * STEP_OVERHEAD
+                <= options.work_limit
+            ):
                 plan = narrower
                 continue
             slicing = (

@@ -86,10 +86,14 @@ def order_by(optimizer: Any, scopes: Sequence[Indices], sizes: Sequence[int], ke
         return Order([], 0, 0)
     shapes = [tuple(sizes[index] for index in scope) for scope in scopes]
     try:
-        path, _ = opt_einsum.contract_path(equation_of(scopes, kept), *shapes, shapes=True, optimize=optimizer)
+        path, _ = opt_einsum.contract_path(
+            equation_of(scopes, kept), *shapes, shapes=True, optimize=optimizer
+        )
         return Order(pairs_of(path, len(scopes)), 0, 0)
     except (KeyError, TypeError, ValueError, IndexError) as error:
-        raise Error(f"opt_einsum cannot order {len(scopes)} tensors by optimizer={optimizer!r}: {error}") from error
+        raise Error(
+            f"opt_einsum cannot order {len(scopes)} tensors by optimizer={optimizer!r}: {error}"
+        ) from error
 
 
 def find_order(

@@ -31,7 +31,9 @@ class Program:
     The rest go backward, where a tensor lacks any index along which it is constant.
     """
 
-    def __init__(self, network: Network, task: Task, inputs: list[int], path: Path, sliced: bool = False) -> None:
+    def __init__(
+        self, network: Network, task: Task, inputs: list[int], path: Path, sliced: bool = False
+    ) -> None:
         self.network, self.task, self.inputs = network, task, inputs
         self.scalars = sorted(set(range(len(network.scopes))).difference(inputs))
         self.indices: list[Indices] = [(), *[network.free[tensor] for tensor in inputs]]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pgmjax.contraction.segments import Segments
-from pgmjax.core.arrays import Array, constant, namespace
+from pgmjax.core.arrays import Array, namespace
 
 
 class Result(NamedTuple):
@@ -21,10 +21,9 @@ class Result(NamedTuple):
 
 def normalised(stacked: Array, segments: Segments, in_logs: bool) -> Array:
     """Tables that stand end to end, each divided by its sum."""
-    xp = namespace(stacked)
-    if in_logs:
-        tops = constant(segments.max(constant(stacked)))
-        stacked = xp.exp(stacked - segments.spread(xp.where(tops == -np.inf, 0, tops)))
-    totals = segments.sum(stacked)
     # No 0/0, whose NaN would reach the derivatives of the other rows.
+    if in_logs:
+        xp, totals = namespace(stacked), segments.log_sum_exp(stacked)
+        return xp.exp(stacked - segments.spread(xp.where(totals == -np.inf, 0, totals)))
+    totals = segments.sum(stacked)
     return stacked / segments.spread(totals + (totals == 0))

@@ -20,6 +20,7 @@ from pgmjax.contraction.rescaling import Kind, Operation
 from pgmjax.core.arrays import Array
 
 import os
+
 _ZERO_AT, _ONE_AT = 0, 1
 _TERMS = int(os.environ.get("K", 2))
 _CHUNK = int(os.environ.get("C", 32))
@@ -103,7 +104,9 @@ class Buffer:
     def new(self, arithmetic: Arithmetic, rows: int, dtype: np.dtype[np.floating]) -> Array:
         """The array, holding only its zero and its one."""
         is_one = (np.arange(self.length + _CHUNK) == _ONE_AT)[:, None]
-        return jnp.broadcast_to(jnp.where(is_one, arithmetic.one, arithmetic.zero).astype(dtype), (len(is_one), rows))
+        return jnp.broadcast_to(
+            jnp.where(is_one, arithmetic.one, arithmetic.zero).astype(dtype), (len(is_one), rows)
+        )
 
 
 def take(array: Array, places: Array) -> Array:
@@ -122,6 +125,8 @@ def run_loop(loop: Loop, buffer: Array, arithmetic: Arithmetic) -> Array:
             out = jnp.where(chunk.maximised, reduce(jnp.maximum, terms), out)
         if chunk.inverted is not None:
             out = jnp.where(chunk.inverted, arithmetic.invert(out), out)
-        return jax.lax.dynamic_update_slice_in_dim(buffer, out, chunk.starts, 0, allow_negative_indices=False), None
+        return jax.lax.dynamic_update_slice_in_dim(
+            buffer, out, chunk.starts, 0, allow_negative_indices=False
+        ), None
 
     return jax.lax.scan(turn, buffer, loop)[0]

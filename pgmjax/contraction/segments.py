@@ -7,7 +7,7 @@ from typing import final
 import jax
 import numpy as np
 
-from pgmjax.core.arrays import Array
+from pgmjax.core.arrays import Array, constant, namespace
 
 
 @final
@@ -34,6 +34,13 @@ class Segments:
         if isinstance(array, np.ndarray):
             return np.maximum.reduceat(array, self.starts)
         return jax.ops.segment_max(array, self.owners, len(self.lengths), indices_are_sorted=True)
+
+    def log_sum_exp(self, array: Array) -> Array:
+        """The logarithm of each run's sum, from logarithms."""
+        xp, tops = namespace(array), self.max(constant(array))
+        tops = xp.where(tops == -np.inf, 0, tops)
+        sums = self.sum(xp.exp(array - self.spread(tops)))
+        return xp.where(sums == 0, -np.inf, tops + xp.log(sums + (sums == 0)))
 
     def spread(self, array: Array) -> Array:
         """One entry for each run, repeated along it."""

@@ -28,7 +28,9 @@ class Simplified(NamedTuple):
         if task.kind == "marginals":
             starts = np.cumsum([0, *[sizes[index] for index in task.indices]])
             full = np.zeros((starts[-1], rows), log_total.dtype)
-            places = [(start + self.states[index], index in remaining) for start, index in zip(starts, task.indices)]
+            places = [
+                (start + self.states[index], index in remaining) for start, index in zip(starts, task.indices)
+            ]
             full[[place[0] for place, computed in places if not computed]] = 1
             if values is not None:
                 full[np.concatenate([place for place, computed in places if computed])] = values
@@ -52,7 +54,9 @@ def simplify(network: Network, tables: Tables, task: Task, codes: Array | None) 
     scopes, arrays, zeros = [], [], []
     for scope, table in zip(network.scopes, network.tables):
         scope = tuple([index for index in scope if sizes[index] > 1])
-        array = tables.entries[tables.bounds[table] : tables.bounds[table + 1]].reshape([sizes[i] for i in scope])
+        array = tables.entries[tables.bounds[table] : tables.bounds[table + 1]].reshape(
+            [sizes[i] for i in scope]
+        )
         arrays.append(array[(*[known.get(index, slice(None)) for index in scope], ...)])
         scopes.append(tuple([index for index in scope if index not in known]))
         zeros.append(-np.inf if tables.is_log[table] else 0.0)
@@ -81,7 +85,11 @@ def simplify(network: Network, tables: Tables, task: Task, codes: Array | None) 
 
 
 def _drop_states(
-    scopes: list[Indices], arrays: list[Array], zeros: list[float], states: dict[int, Array], protected: set[int]
+    scopes: list[Indices],
+    arrays: list[Array],
+    zeros: list[float],
+    states: dict[int, Array],
+    protected: set[int],
 ) -> bool:
     """Drop every state at which some tensor is all zero, until none is left. Says whether any was."""
     holders = defaultdict(list)

@@ -20,7 +20,9 @@ def slice_states(plan: Plan) -> Array:
 
 def with_slices(plan: Plan, codes: Array) -> Array:
     """Each row's codes once for every slice, with the slice's states below them."""
-    return namespace(codes).concatenate([codes.repeat(plan.slices, axis=1), np.tile(slice_states(plan), codes.shape[1])])
+    return namespace(codes).concatenate(
+        [codes.repeat(plan.slices, axis=1), np.tile(slice_states(plan), codes.shape[1])]
+    )
 
 
 def run_sliced(plan: Plan, run: Runner, codes: Array, noise: Array | None) -> Result:
@@ -39,7 +41,9 @@ def run_sliced(plan: Plan, run: Runner, codes: Array, noise: Array | None) -> Re
             return Result(log_total)
         if task.kind in ("max", "sample"):
             # A sliced index is never drawn within a slice, so its noise is free to choose the slice.
-            chosen = logs.argmax(1) if noise is None else draw(constant(logs).T[:, None], noise[plan.sliced[0]])
+            chosen = (
+                logs.argmax(1) if noise is None else draw(constant(logs).T[:, None], noise[plan.sliced[0]])
+            )
             within = iter(xp.take_along_axis(values, chosen[None, ..., None], axis=-1)[..., 0])
             columns = [xp.asarray(states[i])[chosen] if i in states else next(within) for i in task.indices]
             return Result(log_total, xp.stack(columns))

@@ -35,7 +35,9 @@ class Tree:
     # One exact search takes about as long as this many multiply-adds.
     ONE_SEARCH = 8_000_000
 
-    def __init__(self, scopes: Sequence[Indices], sizes: Sequence[int], kept: frozenset[int], path: Path) -> None:
+    def __init__(
+        self, scopes: Sequence[Indices], sizes: Sequence[int], kept: frozenset[int], path: Path
+    ) -> None:
         self.inputs, self.sizes = len(scopes), sizes
         # A program sums out first whatever one tensor alone holds.
         holders = Counter(index for scope in (*scopes, kept) for index in scope)
@@ -95,7 +97,9 @@ class Tree:
         for index in sorted(frozenset().union(*scopes)):
             places = tuple([index in scope for scope in (*scopes, output)])
             merged[places] = merged.get(places, 1) * self.sizes[index]
-        *inputs, last = [{i for i, places in enumerate(merged) if places[at]} for at in range(len(leaves) + 1)]
+        *inputs, last = [
+            {i for i, places in enumerate(merged) if places[at]} for at in range(len(leaves) + 1)
+        ]
         linear = _EXACT(inputs, last, dict(enumerate(merged.values())))
         steps = self._steps(scopes, output, pairs_of(linear, len(leaves)))
         if sum(step[3] for step in steps) >= sum(self.costs[old] for old in inner):
@@ -117,7 +121,9 @@ class Tree:
             holders.subtract(scopes[a] & scopes[b])
             both = scopes[a] | scopes[b]
             scopes.append(frozenset([index for index in both if holders[index] > 1]))
-            steps.append((a, b, scopes[-1], volume(both, self.sizes) + _TRAFFIC * volume(scopes[-1], self.sizes)))
+            steps.append(
+                (a, b, scopes[-1], volume(both, self.sizes) + _TRAFFIC * volume(scopes[-1], self.sizes))
+            )
         return steps
 
     def _set(self, node: int, a: int, b: int, indices: frozenset[int], cost: int) -> None:

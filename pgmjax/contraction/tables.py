@@ -40,7 +40,10 @@ class Tables:
         else:
             stacks = [_castable(stack, dtype) for stack in stacks]
             entries = _concatenated([stack.entries for stack in stacks], dtype)
-        facts = [(s.entries.size // (s.length or 1), s.is_log, not isinstance(s.entries, np.ndarray)) for s in stacks]
+        facts = [
+            (s.entries.size // (s.length or 1), s.is_log, not isinstance(s.entries, np.ndarray))
+            for s in stacks
+        ]
         sizes, is_log, is_traced = np.array(facts, np.intp).reshape(-1, 3).repeat(lengths, axis=0).T
         return cls(entries, Segments(sizes), is_log > 0, is_traced > 0)
 
@@ -86,7 +89,11 @@ class Tables:
     @cached_property
     def log_scales(self) -> Array:
         """The logarithm of each table's greatest entry, or 0 if all are zero."""
-        return self.xp.where(self.is_log, self._tops, log(self._tops)) if self.any_log else self.xp.log(self._tops)
+        return (
+            self.xp.where(self.is_log, self._tops, log(self._tops))
+            if self.any_log
+            else self.xp.log(self._tops)
+        )
 
     @cached_property
     def scaled(self) -> Array:
@@ -94,7 +101,9 @@ class Tables:
         xp, entries, tops = self.xp, self.entries, self.segments.spread(self._tops)
         if self.any_log:
             mask = self.log_mask
-            scaled = xp.where(mask, xp.exp(xp.where(mask, entries - tops, 0)), entries / xp.where(mask, 1, tops))
+            scaled = xp.where(
+                mask, xp.exp(xp.where(mask, entries - tops, 0)), entries / xp.where(mask, 1, tops)
+            )
         else:
             scaled = entries / tops
         return scaled if xp is np else self._marked(scaled)
@@ -110,11 +119,20 @@ class Tables:
         return self.entries != (np.where(self.log_mask, -np.inf, 0) if self.any_log else 0)
 
     @cached_property
+    def floors(self) -> Array:
+        """Each scaled table's least positive entry; zero or NaN if that underflowed."""
+        return -self.segments.max(-self.xp.where(self.nonzero, constant(self.scaled), 1))
+
+    @cached_property
     def depths(self) -> list[float]:
-        """For concrete tables, how many bits each one's least positive entry lies below its greatest."""
-        least = np.minimum.reduceat(np.where(self.nonzero, self.scaled, 1), self.segments.starts)
-        depths: list[float] = (log(least) * -1.4427).tolist()
+        """For concrete tables, how many bits each floor lies below 1."""
+        depths: list[float] = (log(self.floors) * -1.4427).tolist()
         return depths
+
+    @cached_property
+    def signature(self) -> tuple[bytes, bytes]:
+        """What compiled code depends on."""
+        return self.segments.lengths.tobytes(), self.is_log.tobytes()
 
     def _marked(self, scaled: Array) -> Array:
         return self.xp.where(self.nonzero & (scaled < np.finfo(scaled.dtype).tiny), np.nan, scaled)

@@ -147,7 +147,9 @@ def _integers(codes: Any) -> Array:
     except ValueError as error:
         raise EvidenceError(f"codes must be a rectangular array of integers: {error}") from None
     if array.size and array.dtype.kind not in "iub":
-        raise EvidenceError(f"codes must be integer positions, not {array.dtype}; model.encode(frame) takes labels")
+        raise EvidenceError(
+            f"codes must be integer positions, not {array.dtype}; model.encode(frame) takes labels"
+        )
     return array if array.dtype.kind == "i" else array.astype(int)
 
 

@@ -19,7 +19,9 @@ GAP = -1
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d{1,4})?")
 # What pandas.read_csv turns into a gap unless it is told not to.
 _READ_AS_GAP = frozenset(
-    "#N/A|#N/A N/A|#NA|-1.#IND|-1.#QNAN|-NaN|-nan|1.#IND|1.#QNAN|<NA>|N/A|NA|NULL|NaN|None|n/a|nan|null".split("|")
+    "#N/A|#N/A N/A|#NA|-1.#IND|-1.#QNAN|-NaN|-nan|1.#IND|1.#QNAN|<NA>|N/A|NA|NULL|NaN|None|n/a|nan|null".split(
+        "|"
+    )
 )
 
 
@@ -36,7 +38,9 @@ def checked_states(name: Name, labels: Any) -> States:
     states = tuple([plain(label) for label in labels])
     for label in states:
         if type(label) is not str and (not isinstance(label, Hashable) or is_null(label)):
-            raise ModelError(f"{label!r} cannot be a state of {name}: a label is hashable, and not None or NaN")
+            raise ModelError(
+                f"{label!r} cannot be a state of {name}: a label is hashable, and not None or NaN"
+            )
     if not states:
         raise ModelError(f"{name} has no states")
     if len(set(states)) < len(states):
@@ -96,7 +100,9 @@ def position(states: States, label: Any) -> int:
     if len(matches) == 1:
         return matches[0]
     if matches:
-        raise EvidenceError(f"{label!r} could be any of the states {listing([repr(states[i]) for i in matches])}.")
+        raise EvidenceError(
+            f"{label!r} could be any of the states {listing([repr(states[i]) for i in matches])}."
+        )
     if spelling == "":
         return GAP
     # True and 1 are the same label only for a variable that is plainly a flag.

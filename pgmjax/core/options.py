@@ -48,7 +48,9 @@ def options(**changes: Any) -> Iterator[None]:
 
 def _checked(name: str, value: Any) -> Any:
     if name not in Options._fields:
-        raise Error(f"{name!r} is not an option ({listing(Options._fields)}).{suggestion(name, Options._fields)}")
+        raise Error(
+            f"{name!r} is not an option ({listing(Options._fields)}).{suggestion(name, Options._fields)}"
+        )
     if value is None:
         return Options._field_defaults[name]
     if name in ("memory_limit", "work_limit") and not (isinstance(value, Real) and float(value) > 0):

@@ -23,7 +23,9 @@ class Scoped(Protocol):
     def title(self) -> str: ...
 
 
-def merged_states(tables: Iterable[Scoped], states: Mapping[Name, Any]) -> dict[Name, tuple[States | None, int]]:
+def merged_states(
+    tables: Iterable[Scoped], states: Mapping[Name, Any]
+) -> dict[Name, tuple[States | None, int]]:
     """Each variable's labels, if anything declares them, and size. The order in `states` comes first."""
     known: dict[Name, tuple[States | None, int]] = {}
     source: dict[Name, Scoped] = {}
@@ -57,7 +59,11 @@ def relabelled(entries: Array, declared: Iterable[States | None], wanted: Iterab
 
 
 def aligned(
-    entries: Array, scope: Names, declared: tuple[States | None, ...], onto: Names, wanted: tuple[States | None, ...]
+    entries: Array,
+    scope: Names,
+    declared: tuple[States | None, ...],
+    onto: Names,
+    wanted: tuple[States | None, ...],
 ) -> Array:
     """A table laid out to broadcast over a scope that contains its own."""
     places = [onto.index(name) for name in scope]

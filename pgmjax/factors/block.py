@@ -37,21 +37,29 @@ class FactorBlock:
         count, arity = self.members.shape
         shape = self.parameters.shape
         self.stacked = len(shape) == arity + 1
-        if len(shape) != arity + self.stacked or shape[: self.stacked] not in ((), (count,)) or 0 in shape[self.stacked :]:
+        if (
+            len(shape) != arity + self.stacked
+            or shape[: self.stacked] not in ((), (count,))
+            or 0 in shape[self.stacked :]
+        ):
             raise ModelError(
                 f"a block of {count} factors on {arity} variables each needs one table with {arity} axes, "
                 f"or {count} of them stacked, but has shape {shape}"
             )
         ordered = np.sort(self.members, axis=1)
         for row in np.flatnonzero((ordered[:, 1:] == ordered[:, :-1]).any(axis=1))[:1]:
-            raise ModelError(f"row {row} of a block names a variable twice: {[names[i] for i in self.members[row]]}")
+            raise ModelError(
+                f"row {row} of a block names a variable twice: {[names[i] for i in self.members[row]]}"
+            )
         self.scope, self.declared = Names(names), (None,) * len(names)
         axes = np.broadcast_to(np.array(shape[self.stacked :], int), self.members.shape)
         sizes = np.zeros(len(names), int)
         sizes[self.members] = axes
         for row, column in np.argwhere(sizes[self.members] != axes)[:1]:
             member = self.members[row, column]
-            raise ModelError(f"{names[member]} has both {sizes[member]} and {axes[row, column]} states in a block")
+            raise ModelError(
+                f"{names[member]} has both {sizes[member]} and {axes[row, column]} states in a block"
+            )
         self.sizes = tuple(sizes.tolist())
 
     def __len__(self) -> int:
@@ -69,7 +77,9 @@ def _numbered(scopes: Any) -> tuple[list[Name], Array]:
         return names.tolist(), members.reshape(scopes.shape)
     numbers: dict[Name, int] = {}
     try:
-        members = np.array([[numbers.setdefault(plain(name), len(numbers)) for name in row] for row in scopes], int)
+        members = np.array(
+            [[numbers.setdefault(plain(name), len(numbers)) for name in row] for row in scopes], int
+        )
     except (TypeError, ValueError):
         members = np.empty(0, int)
     if members.ndim != 2 or any(isinstance(row, str) for row in scopes):
@@ -137,6 +147,13 @@ def assemble(
                 raise ModelError(f"{factor.title()} has an axis of rows, so it is many factors and not one")
             table = relabelled(factor.parameters, factor.declared, [domain[name] for name in factor.scope])
             length, stacked = 1, False
-        form = Form(numbers.tobytes(), length, table.shape[stacked:], stacked, factor.is_log, isinstance(factor, TableCPD))
+        form = Form(
+            numbers.tobytes(),
+            length,
+            table.shape[stacked:],
+            stacked,
+            factor.is_log,
+            isinstance(factor, TableCPD),
+        )
         blocks.append(Block(form, table, factor.fits_float32))
     return domain, blocks

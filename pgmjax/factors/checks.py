@@ -25,7 +25,9 @@ def checked_entries(values: Any, log_values: Any, owner: Callable[[], str]) -> t
     try:
         table = as_floats(log_values if is_log else values)
     except (TypeError, ValueError) as error:
-        raise ModelError(f"{owner()}: the table is not a rectangular array of real numbers ({error})") from None
+        raise ModelError(
+            f"{owner()}: the table is not a rectangular array of real numbers ({error})"
+        ) from None
     if is_traced(table):
         return table, is_log, True
     check_range(table, is_log, owner)

@@ -51,14 +51,23 @@ class Table:
         """A table from parts that are known to be valid."""
         table = object.__new__(cls)
         table.__dict__.update(
-            scope=scope, parameters=parameters, declared=declared, is_log=is_log, fits_float32=fits_float32, index=index
+            scope=scope,
+            parameters=parameters,
+            declared=declared,
+            is_log=is_log,
+            fits_float32=fits_float32,
+            index=index,
         )
         return table
 
-    def _build(self, scope: Names, entries: tuple[Array, bool, bool], states: Mapping[Name, Any] | None) -> None:
+    def _build(
+        self, scope: Names, entries: tuple[Array, bool, bool], states: Mapping[Name, Any] | None
+    ) -> None:
         table, is_log, fits = entries
         declared = tuple([checked_states(n, states[n]) if states and n in states else None for n in scope])
-        self.__dict__.update(scope=scope, parameters=table, declared=declared, is_log=is_log, fits_float32=fits, checked=True)
+        self.__dict__.update(
+            scope=scope, parameters=table, declared=declared, is_log=is_log, fits_float32=fits, checked=True
+        )
         if len(set(scope)) < len(scope):
             raise ModelError(f"{self.title()} names a variable twice")
         if table.ndim != len(scope) or 0 in table.shape:
@@ -68,7 +77,9 @@ class Table:
             )
         for name, labels, size in zip(scope, declared, table.shape):
             if labels is not None and len(labels) != size:
-                raise ModelError(f"{name} has {len(labels)} states, but its axis in {self.title()} has {size}")
+                raise ModelError(
+                    f"{name} has {len(labels)} states, but its axis in {self.title()} has {size}"
+                )
 
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError(f"a {type(self).__name__} is immutable")
@@ -102,7 +113,9 @@ class Table:
     @property
     def states(self) -> Domain:
         """Each variable's labels."""
-        return Domain(self.scope, [labels or default_states(n) for labels, n in zip(self.declared, self.sizes)])
+        return Domain(
+            self.scope, [labels or default_states(n) for labels, n in zip(self.declared, self.sizes)]
+        )
 
     def __getitem__(self, labels: Any) -> Array:
         """The entry at one label for each variable: `f["yes"]`, `f["no", "yes"]` or `f[{"A": "no", ...}]`."""
@@ -132,10 +145,18 @@ class Table:
         import pandas as pd
 
         levels = [pd.Index(labels, name=name, tupleize_cols=False) for name, labels in self.states.items()]
-        labels = pd.MultiIndex.from_product(levels) if len(levels) > 1 else levels[0] if levels else pd.RangeIndex(1)
+        labels = (
+            pd.MultiIndex.from_product(levels)
+            if len(levels) > 1
+            else levels[0]
+            if levels
+            else pd.RangeIndex(1)
+        )
         values = np.asarray(self.values)
         if rows := values.shape[: values.ndim - len(self.scope)]:
-            return pd.DataFrame(values.reshape(-1, len(labels)), index=row_index(rows, self.index), columns=labels)
+            return pd.DataFrame(
+                values.reshape(-1, len(labels)), index=row_index(rows, self.index), columns=labels
+            )
         return pd.Series(values.ravel(), index=labels)
 
     def __mul__(self, other: "Table | float") -> "Factor":
@@ -157,7 +178,9 @@ class Table:
         if xp is np and undefined.any():
             at = np.argwhere(undefined)[0][undefined.ndim - len(scope) :]
             where = [f"{name}={labels[i] if labels else i}" for name, labels, i in zip(scope, declared, at)]
-            raise ModelError(f"cannot divide {self.title()} by zero at ({listing(where)}): only 0/0 is defined")
+            raise ModelError(
+                f"cannot divide {self.title()} by zero at ({listing(where)}): only 0/0 is defined"
+            )
         a, b = xp.where(undefined, np.nan, a), xp.where(b == zero, 1, b)
         with np.errstate(over="raise", under="raise"):
             try:
@@ -181,7 +204,9 @@ class Table:
     def reduce(self, given: Mapping[Name, Any]) -> "Factor":
         """The part that agrees with some labels. A gap leaves its variable in place."""
         states = self.states
-        fixed = {states.number(name): states.position(states.number(name), label) for name, label in given.items()}
+        fixed = {
+            states.number(name): states.position(states.number(name), label) for name, label in given.items()
+        }
         fixed = {axis: at for axis, at in fixed.items() if at != GAP}
         _, scope, declared = self._without(tuple(fixed))
         key = (..., *[fixed.get(axis, slice(None)) for axis in range(len(self.scope))])
@@ -203,7 +228,9 @@ class Table:
         if len(numbers) != len(self.scope):
             raise EvidenceError(f"transpose needs every variable of {self.title()}")
         scope, declared = Names(self.scope[i] for i in numbers), tuple(self.declared[i] for i in numbers)
-        return self._result(scope, aligned(self._entries(), self.scope, self.declared, scope, declared), declared, self.is_log)
+        return self._result(
+            scope, aligned(self._entries(), self.scope, self.declared, scope, declared), declared, self.is_log
+        )
 
     def _paired(self, other: "Table | float") -> tuple[Names, tuple[States | None, ...], Array, Array, bool]:
         """The joint scope, its labels, and both tables laid out to broadcast over it."""
@@ -225,7 +252,9 @@ class Table:
         axes = tuple(axis - len(self.scope) for axis in numbers)
         return axes, Names(self.scope[i] for i in kept), tuple(self.declared[i] for i in kept)
 
-    def _result(self, scope: Names, entries: Array, declared: tuple[States | None, ...], is_log: bool) -> "Factor":
+    def _result(
+        self, scope: Names, entries: Array, declared: tuple[States | None, ...], is_log: bool
+    ) -> "Factor":
         fits = True
         if not is_traced(entries):
             entries = np.asarray(entries)
@@ -240,7 +269,9 @@ class Table:
     @classmethod
     def tree_unflatten(cls, static: tuple[Any, ...], leaves: tuple[Array]) -> Self:
         declared, is_log, fits = static
-        return cls.of(declared.names, leaves[0], tuple(labels or None for labels in declared.labels), is_log, fits)
+        return cls.of(
+            declared.names, leaves[0], tuple(labels or None for labels in declared.labels), is_log, fits
+        )
 
 
 @final
@@ -254,7 +285,12 @@ class Factor(Table):
     """
 
     def __init__(
-        self, scope: Any, values: Any = None, *, log_values: Any = None, states: Mapping[Name, Any] | None = None
+        self,
+        scope: Any,
+        values: Any = None,
+        *,
+        log_values: Any = None,
+        states: Mapping[Name, Any] | None = None,
     ) -> None:
         entries = checked_entries(values, log_values, lambda: f"the factor on ({listing(as_names(scope))})")
         self._build(as_names(scope, entries[0].ndim), entries, states)

@@ -49,7 +49,9 @@ class TableCPD(Table):
                 table = np.exp(self.parameters) if self.is_log else self.parameters
             if np.abs(table.sum(-1) - 1).max() > EXACT:
                 if (at := bad_row(table)) is not None:
-                    row = [f"{name}={labels[i]}" for name, labels, i in zip(self.scope, self.states.labels, at)]
+                    row = [
+                        f"{name}={labels[i]}" for name, labels, i in zip(self.scope, self.states.labels, at)
+                    ]
                     place = f"the row for {listing(row)}" if row else "its row"
                     raise ModelError(f"{self.title()}: {unnormalised(table, place, at)}")
                 self.__dict__["parameters"] = as_floats(self._entries())
@@ -93,10 +95,14 @@ def _from_keyed(
     child: Name, parents: Names, rows: Mapping[Any, Any], states: dict[Name, Any]
 ) -> tuple[Any, dict[Name, Any]]:
     """A nested list from rows keyed by the parents' labels, and the states that the keys declare."""
-    keyed = {(key,) if len(parents) == 1 else key: row for key, row in rows.items()} if parents else {(): rows}
+    keyed = (
+        {(key,) if len(parents) == 1 else key: row for key, row in rows.items()} if parents else {(): rows}
+    )
     for key in keyed:
         if not isinstance(key, tuple) or len(key) != len(parents):
-            raise ModelError(f"the CPD of {child}: the key {key!r} needs one label for each of {listing(parents)}")
+            raise ModelError(
+                f"the CPD of {child}: the key {key!r} needs one label for each of {listing(parents)}"
+            )
     for axis, parent in enumerate(parents):
         states.setdefault(parent, list(dict.fromkeys(key[axis] for key in keyed)))
     expected = dict.fromkeys(product(*[states[parent] for parent in parents]))
@@ -109,7 +115,9 @@ def _from_keyed(
         if isinstance(row, Mapping):
             labels = states.setdefault(child, list(row))
             if set(labels) != set(row):
-                raise ModelError(f"the CPD of {child}: the row for ({listing(key)}) must name {listing(labels)}")
+                raise ModelError(
+                    f"the CPD of {child}: the row for ({listing(key)}) must name {listing(labels)}"
+                )
             row = [row[label] for label in labels]
         table.append(row)
     for parent in reversed(parents):

@@ -32,7 +32,9 @@ class MostProbable(NamedTuple):
     def assignment(self) -> dict[Name, Any]:
         """Each variable's label; for many cases, an array of them, with None in an impossible row."""
         if is_traced(self.cases):
-            raise EvidenceError("labels cannot be traced: use .cases.codes here, or .assignment on the result")
+            raise EvidenceError(
+                "labels cannot be traced: use .cases.codes here, or .assignment on the result"
+            )
         assert self.cases.states is not None
         codes = np.moveaxis(np.asarray(self.cases.codes), -1, 0)
         return {
@@ -84,7 +86,9 @@ def sample(product: Product, evidence: Evidence, draws: int, seed: Any) -> Cases
 def _barren(question: Question, relevant: set[int]) -> Iterator[tuple[int, Array]]:
     """The other variables, parents first, each with its CPD's running sums as (states, parents' states)."""
     structure, tables, xp = question.product.structure, question.tables, question.xp
-    parents = {v: structure.scopes[tensor][:-1] for v, tensor in structure.owners.items() if v not in relevant}
+    parents = {
+        v: structure.scopes[tensor][:-1] for v, tensor in structure.owners.items() if v not in relevant
+    }
     for variable in TopologicalSorter(parents).static_order():
         if variable in parents:
             table = structure.tables[structure.owners[variable]]
@@ -95,7 +99,9 @@ def _barren(question: Question, relevant: set[int]) -> Iterator[tuple[int, Array
 
 def _noise(seed: Any, shape: tuple[int, ...], traced_dtype: Any) -> Array:
     """Uniform on (0, 1], all drawn first, so that neither tiles nor the executor change what a seed gives."""
-    is_integer = isinstance(seed, Integral) or (np.shape(seed) == () and jax.numpy.issubdtype(_dtype(seed), np.integer))
+    is_integer = isinstance(seed, Integral) or (
+        np.shape(seed) == () and jax.numpy.issubdtype(_dtype(seed), np.integer)
+    )
     if is_integer and not is_traced(seed) and seed < 0:
         raise EvidenceError(f"seed must not be negative, but is {seed}")
     if is_integer and traced_dtype is None:
@@ -116,7 +122,11 @@ def _dtype(seed: Any) -> Any:
 
 
 def _cases(
-    question: Question, variables: Indices, columns: dict[int, Array], draws: tuple[int, ...], impossible: Array | None
+    question: Question,
+    variables: Indices,
+    columns: dict[int, Array],
+    draws: tuple[int, ...],
+    impossible: Array | None,
 ) -> Cases:
     """Columns that are (rows,) or (draws, rows) as cases, with nothing but gaps in an impossible row."""
     xp, evidence, shape = question.xp, question.evidence, (*draws, question.rows)

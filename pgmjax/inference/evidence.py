@@ -57,7 +57,9 @@ def gather(domain: Domain, given: Any, likelihood: Any) -> Evidence:
     elif is_pandas(given, "DataFrame"):
         evidence = _cases(domain, encode(domain, given))
     else:
-        raise EvidenceError(f"given must be a dict of labels, a DataFrame or pj.Cases, not a {type(given).__name__}")
+        raise EvidenceError(
+            f"given must be a dict of labels, a DataFrame or pj.Cases, not a {type(given).__name__}"
+        )
     return evidence if likelihood is None else _with_likelihood(domain, evidence, likelihood)
 
 
@@ -73,7 +75,9 @@ def _one_case(domain: Domain, given: Mapping[Any, Any]) -> Evidence:
 
 def _cases(domain: Domain, cases: Cases) -> Evidence:
     if cases.continuous:
-        raise EvidenceError(f"{listing(cases.continuous)}: the cases are continuous, but the model is discrete")
+        raise EvidenceError(
+            f"{listing(cases.continuous)}: the cases are continuous, but the model is discrete"
+        )
     numbers = domain.numbered(cases.variables)
     for name, labels in (cases.states or {}).items():
         if not same_labels(labels, domain[name]):
@@ -84,7 +88,9 @@ def _cases(domain: Domain, cases: Cases) -> Evidence:
     traced = is_traced(cases.codes)
     codes = cases.codes if traced else np.asarray(cases.codes)
     if codes.dtype.kind != "i" or codes.shape[-1:] != (len(numbers),):
-        raise EvidenceError(f"codes must be integers with a last axis of {len(numbers)}, not {codes.dtype}{list(codes.shape)}")
+        raise EvidenceError(
+            f"codes must be integers with a last axis of {len(numbers)}, not {codes.dtype}{list(codes.shape)}"
+        )
     shape, sizes = codes.shape[:-1], np.array([domain.sizes[number] for number in numbers], np.int32)
     codes = codes.reshape(prod(shape), len(numbers))
     complete, invalid = np.array(cases.complete, bool), None
@@ -101,7 +107,9 @@ def _cases(domain: Domain, cases: Cases) -> Evidence:
 
 def _with_likelihood(domain: Domain, evidence: Evidence, likelihood: Any) -> Evidence:
     if not isinstance(likelihood, Mapping):
-        raise EvidenceError(f"likelihood must map variables to a weight for each state, not be a {type(likelihood).__name__}")
+        raise EvidenceError(
+            f"likelihood must map variables to a weight for each state, not be a {type(likelihood).__name__}"
+        )
     soft, shape = {}, evidence.shape
     for number, name in sorted(zip(map(domain.number, likelihood), likelihood)):
         given = likelihood[name]
@@ -112,7 +120,9 @@ def _with_likelihood(domain: Domain, evidence: Evidence, likelihood: Any) -> Evi
         weights = _weights(domain, number, given)
         if weights.ndim > 1:
             if shape and weights.shape[:-1] != shape:
-                raise EvidenceError(f"the likelihood of {name} has rows {weights.shape[:-1]}, but there are {shape} cases")
+                raise EvidenceError(
+                    f"the likelihood of {name} has rows {weights.shape[:-1]}, but there are {shape} cases"
+                )
             shape = weights.shape[:-1]
             weights = weights.reshape(-1, weights.shape[-1])
         soft[number] = weights
@@ -127,7 +137,9 @@ def _weights(domain: Domain, number: int, given: Any) -> Array:
     if keyed:
         by_position = {domain.position(number, label): weight for label, weight in given.items()}
         if sorted(by_position) != list(range(len(states))) or len(given.keys()) != len(states):
-            raise EvidenceError(f"the likelihood of {name} must name each of its states once ({listing(states)})")
+            raise EvidenceError(
+                f"the likelihood of {name} must name each of its states once ({listing(states)})"
+            )
         given = [by_position[at] for at in range(len(states))]
     try:
         weights = as_floats(given)
@@ -146,5 +158,7 @@ def _weights(domain: Domain, number: int, given: Any) -> Array:
     if not valid.all():
         at = np.argwhere(~valid)[0]
         row = f"row {at[0]}, " if len(at) > 1 else ""
-        raise EvidenceError(f"{row}the likelihood of {name}: {weights[tuple(at)]} is not a finite weight of 0 or more")
+        raise EvidenceError(
+            f"{row}the likelihood of {name}: {weights[tuple(at)]} is not a finite weight of 0 or more"
+        )
     return weights

@@ -7,11 +7,11 @@ from typing import Any, final
 import numpy as np
 
 from pgmjax.contraction.contract import prepare
+from pgmjax.contraction.costs import numpy_tile, rows_that_fit
 from pgmjax.contraction.memory import in_bytes
 from pgmjax.contraction.network import Indices, Task
 from pgmjax.contraction.operands import Operands
 from pgmjax.contraction.planner import equation_of, linear_path
-from pgmjax.contraction.tiles import rows_per_tile
 from pgmjax.core.arrays import Array
 from pgmjax.core.errors import EvidenceError, TooLarge
 from pgmjax.core.options import current_options
@@ -52,7 +52,8 @@ class Explanation:
         with suppress(TooLarge):
             plan, self.feasible = plan.fitted(itemsize, options), True
         self.flops, self.slices = plan.flops * question.rows, plan.slices
-        tile = rows_per_tile(plan.program, question.rows * plan.slices, itemsize, options)
+        rows = max(1, question.rows * plan.slices)
+        tile = min(rows, numpy_tile(plan.program, rows, rows_that_fit(plan.program, itemsize, options)))
         self.peak_bytes = plan.program.peak * itemsize * tile
 
     def __repr__(self) -> str:
@@ -72,8 +73,13 @@ class Explanation:
         if question.traced:
             raise EvidenceError("einsum() needs concrete parameters and evidence")
         program, codes, sizes = plan.program, question.codes, plan.network.sizes
-        inputs, rows = Operands(plan.network, program.inputs), (len(sizes),) if question.evidence.shape else ()
-        log_scale = Operands(plan.network, program.scalars).log_product(tables, codes) + np.zeros(question.rows)
+        inputs, rows = (
+            Operands(plan.network, program.inputs),
+            (len(sizes),) if question.evidence.shape else (),
+        )
+        log_scale = Operands(plan.network, program.scalars).log_product(tables, codes) + np.zeros(
+            question.rows
+        )
         log_scale += tables.log_scales[inputs.tables].sum()
         scopes, operands = [], []
         for at, (entries, starts) in enumerate(zip(inputs.entries, inputs.starts(tables, codes)), 1):
@@ -81,7 +87,11 @@ class Explanation:
             batched = bool(rows) and (program.batched[at] or at == 1)
             places = starts[:, None] + entries if batched else starts[0] + entries
             scopes.append(rows * batched + program.indices[at])
-            operands.append(tables.scaled[places].reshape([question.rows] * batched + [sizes[i] for i in program.indices[at]]))
+            operands.append(
+                tables.scaled[places].reshape(
+                    [question.rows] * batched + [sizes[i] for i in program.indices[at]]
+                )
+            )
         if not operands:
             scopes, operands = [rows], [np.ones([question.rows] * len(rows))]
         elif self.feasible and self.flops <= _CHEAP:
@@ -92,4 +102,9 @@ class Explanation:
                 operands = [operand * np.exp(-shift / len(operands)) for operand in operands]
                 log_scale += shift
         path = linear_path(plan.order.path or [], len(operands))
-        return equation_of(scopes, rows + plan.task.indices), operands, path, log_scale if rows else float(log_scale[0])
+        return (
+            equation_of(scopes, rows + plan.task.indices),
+            operands,
+            path,
+            log_scale if rows else float(log_scale[0]),
+        )

@@ -88,11 +88,15 @@ def query(product: Product, evidence: Evidence, variables: Indices) -> Factor:
     values = values.T.reshape(question.rows, *[sizes[v] if v in unknown else 1 for v in variables])
     for variable, codes in question.known(variables).items():
         shape = [sizes[v] if v == variable else 1 for v in variables]
-        values = values * _one_hot(question, codes, sizes[variable], values.dtype).T.reshape(question.rows, *shape)
+        values = values * _one_hot(question, codes, sizes[variable], values.dtype).T.reshape(
+            question.rows, *shape
+        )
     if impossible is not None:
         values = question.xp.where(impossible.reshape(-1, *[1] * len(variables)), np.nan, values)
     asked = domain.subset(variables)
-    return Factor.of(asked.names, values.reshape(evidence.shape + asked.sizes), asked.labels, index=evidence.index)
+    return Factor.of(
+        asked.names, values.reshape(evidence.shape + asked.sizes), asked.labels, index=evidence.index
+    )
 
 
 def marginals(product: Product, evidence: Evidence, variables: Indices) -> Marginals:
@@ -110,12 +114,16 @@ def marginals(product: Product, evidence: Evidence, variables: Indices) -> Margi
         size = sizes[variable]
         if variable in known:
             table = _one_hot(question, known[variable], size, log_total.dtype)
-            table = (table if impossible is None else xp.where(impossible, np.nan, table)).T.reshape(*evidence.shape, size)
+            table = (table if impossible is None else xp.where(impossible, np.nan, table)).T.reshape(
+                *evidence.shape, size
+            )
         else:
             table = values[..., start : start + size]
             start += size
         name = domain.names[variable]
-        result[name] = Factor.of(Names((name,)), table, (domain.labels[variable],), False, True, evidence.index)
+        result[name] = Factor.of(
+            Names((name,)), table, (domain.labels[variable],), False, True, evidence.index
+        )
     return result
 
 

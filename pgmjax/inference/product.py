@@ -52,10 +52,15 @@ class Product:
         """The product with its concrete parameters checked, and their CPDs normalised."""
         if self.checked:
             return self
-        return Product(self.structure, [block._replace(parameters=self._valid(block)) for block in self.blocks], True)
+        return Product(
+            self.structure, [block._replace(parameters=self._valid(block)) for block in self.blocks], True
+        )
 
     def _stacks(self) -> list[Stack]:
-        stacks = [Stack(table, form.length if form.stacked else 1, form.is_log) for form, table, _ in self.validated().blocks]
+        stacks = [
+            Stack(table, form.length if form.stacked else 1, form.is_log)
+            for form, table, _ in self.validated().blocks
+        ]
         return stacks + [Stack(np.ones(self.domain.sizes[variable])) for variable in self.structure.lone]
 
     def _valid(self, block: Block) -> Array:
@@ -66,7 +71,9 @@ class Product:
             return block._replace(parameters=np.empty(form.length)).factor(0, self.domain).title()
 
         if np.shape(table) != (form.length,) * form.stacked + form.shape:
-            raise ModelError(f"{owner()} has shape {np.shape(table)}, not {form.shape}; a stack of models needs vmap")
+            raise ModelError(
+                f"{owner()} has shape {np.shape(table)}, not {form.shape}; a stack of models needs vmap"
+            )
         check_precision(table, block.fits_float32, owner)
         if isinstance(table, jax.core.Tracer):
             return table

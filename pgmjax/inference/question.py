@@ -38,11 +38,16 @@ class Question:
     a gap, a row of ones. The number of the row picks its soft evidence in the same way.
     """
 
-    def __init__(self, product: Product, evidence: Evidence, variables: Indices, traced: bool = False) -> None:
+    def __init__(
+        self, product: Product, evidence: Evidence, variables: Indices, traced: bool = False
+    ) -> None:
         self.product, self.evidence = product, evidence
         domain, codes, soft = product.domain, evidence.codes, evidence.soft
         self.rows = rows = codes.shape[1]
-        floats = [*product.tracers, *[weights for weights in soft.values() if type(weights) is not np.ndarray]]
+        floats = [
+            *product.tracers,
+            *[weights for weights in soft.values() if type(weights) is not np.ndarray],
+        ]
         self.traced = traced or bool(floats) or type(codes) is not np.ndarray
         self.xp = jax.numpy if self.traced else np
         self.dtype = _dtype_of(floats) if self.traced else None
@@ -58,18 +63,24 @@ class Question:
         self.shape = PLANS.get(key, lambda: _shape(*key), len(domain) + 100)
         self.tables = product.traced(self.dtype) if self.traced else product.concrete
         if evidence.gappy:
-            sizes = np.array([domain.sizes[variable] for variable in evidence.hard + evidence.gappy], np.int32)
+            sizes = np.array(
+                [domain.sizes[variable] for variable in evidence.hard + evidence.gappy], np.int32
+            )
             codes = namespace(codes).where(codes == GAP, sizes[:, None], codes)
             self.tables = self._with_indicators(self.tables, _indicator_sizes(domain.sizes, evidence.gappy))
         if soft:
-            self.tables += Tables.of([Stack(_padded(weights, padded)) for weights in soft.values()], self.dtype)
+            self.tables += Tables.of(
+                [Stack(_padded(weights, padded)) for weights in soft.values()], self.dtype
+            )
             if len(self.shape.network.fixed) > len(codes):
                 codes = namespace(codes).concatenate([codes, np.arange(rows, dtype=np.int32)[None]])
         self.codes = self.xp.asarray(codes)
 
     def _with_indicators(self, tables: Tables, sizes: tuple[int, ...]) -> Tables:
         def extended() -> Tables:
-            return tables + Tables.of([Stack(np.vstack([np.eye(size), np.ones(size)])) for size in sizes], self.dtype)
+            return tables + Tables.of(
+                [Stack(np.vstack([np.eye(size), np.ones(size)])) for size in sizes], self.dtype
+            )
 
         return extended() if self.traced else tables.memo.get(sizes, extended)
 
@@ -77,13 +88,19 @@ class Question:
         """Contract the network."""
         log_total, values = contract(self.shape.network, self.tables, task, self.codes, noise)
         if self.evidence.invalid is not None:
-            log_total = log_total * self.xp.where(self.evidence.invalid, np.nan, 1) + self.xp.where(self.evidence.invalid, np.nan, 0)
+            log_total = log_total * self.xp.where(self.evidence.invalid, np.nan, 1) + self.xp.where(
+                self.evidence.invalid, np.nan, 0
+            )
         return Result(log_total, values)
 
     def known(self, variables: Iterable[int]) -> dict[int, Array]:
         """The codes, row by row, of those of the variables that need no finding."""
         unknown, codes = set(self.shape.unknown), dict(zip(self.evidence.hard, self.evidence.codes))
-        return {v: codes[v] if v in codes else np.zeros(self.rows, np.int32) for v in variables if v not in unknown}
+        return {
+            v: codes[v] if v in codes else np.zeros(self.rows, np.int32)
+            for v in variables
+            if v not in unknown
+        }
 
     def impossible(self, log_total: Array, *, raises: bool = True) -> Array | None:
         """The rows that have no answer, or None if there are none. One such case raises, and many warn."""
@@ -96,12 +113,16 @@ class Question:
         if evidence.shape:
             rows = np.flatnonzero(~possible.reshape(evidence.shape[0], -1).all(1))
             names = listing(rows if evidence.index is None else evidence.index[rows])
-            message = f"the evidence has probability zero in {len(rows):,} of {evidence.shape[0]:,} rows: {names}"
+            message = (
+                f"the evidence has probability zero in {len(rows):,} of {evidence.shape[0]:,} rows: {names}"
+            )
             warnings.warn(message, ImpossibleRowsWarning, stacklevel=4)
         elif raises:
             given = evidence.describe(self.product.domain)
             raise ImpossibleEvidence(
-                f"the evidence has probability zero: {given}" if given else "every joint state has weight zero, so Z = 0"
+                f"the evidence has probability zero: {given}"
+                if given
+                else "every joint state has weight zero, so Z = 0"
             )
         return ~possible
 

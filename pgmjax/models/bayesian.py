@@ -36,7 +36,10 @@ class BayesianNetwork(Model):
             if cpd.child in parents:
                 raise ModelError(f"{cpd.child} has two CPDs")
             parents[cpd.child] = cpd.parents
-        for place, names in [*[(f"a parent of {child}", names) for child, names in parents.items()], ("in states=", states)]:
+        for place, names in [
+            *[(f"a parent of {child}", names) for child, names in parents.items()],
+            ("in states=", states),
+        ]:
             for name in names:
                 if name not in parents:
                     raise ModelError(f"{name!r} is {place}, but has no CPD.{suggestion(name, parents)}")

@@ -56,7 +56,9 @@ class MarkovNetwork(Model):
     def factor_graph(self) -> nx.Graph:
         """The graph that joins each factor, a `FactorNode`, to its variables. Nodes have networkx's `bipartite`."""
         names, graph = self.variables, nx.Graph()
-        graph.add_nodes_from(((name, {"states": labels}) for name, labels in self.states.items()), bipartite=0)
+        graph.add_nodes_from(
+            ((name, {"states": labels}) for name, labels in self.states.items()), bipartite=0
+        )
         for number, scope in enumerate(self._product.structure.factor_scopes):
             graph.add_node(node := FactorNode(number), bipartite=1, factor=self.factors[number])
             graph.add_edges_from((node, names[variable]) for variable in scope)
@@ -68,9 +70,13 @@ class MarkovNetwork(Model):
         factors = {node: factor for node, factor in graph.nodes(data="factor") if factor is not None}
         for node, factor in factors.items():
             if set(graph[node]) != set(factor.scope):
-                raise ModelError(f"node {node} holds {factor.title()}, but is joined to ({listing(graph[node])})")
+                raise ModelError(
+                    f"node {node} holds {factor.title()}, but is joined to ({listing(graph[node])})"
+                )
         declared = {node: labels for node, labels in graph.nodes(data="states") if labels is not None}
         network = cls(list(factors.values()), {**declared, **(states or {})})
         if unknown := [node for node in graph if node not in factors and node not in network.states]:
-            raise ModelError(f"{listing(unknown)}: a node needs a factor, or states= if it is a variable in none")
+            raise ModelError(
+                f"{listing(unknown)}: a node needs a factor, or states= if it is a variable in none"
+            )
         return network

@@ -37,7 +37,9 @@ class Model(ABC):
     __slots__ = ("_product",)
     _product: Product
 
-    def _build(self, factors: list[Table | FactorBlock], states: Mapping[Name, Any], order: list[Name]) -> None:
+    def _build(
+        self, factors: list[Table | FactorBlock], states: Mapping[Name, Any], order: list[Name]
+    ) -> None:
         domain, blocks = assemble(factors, states, order)
         # A table that came back from JAX, perhaps moved by an optimiser, has not been through a constructor.
         checked = all(factor.checked for factor in factors)
@@ -86,7 +88,9 @@ class Model(ABC):
         asked = all_variables(self.states, variables)
         return probabilities.marginals(self._product, gather(self.states, given, likelihood), asked)
 
-    def most_probable(self, given: Any = None, *, variables: Any = None, likelihood: Any = None) -> MostProbable:
+    def most_probable(
+        self, given: Any = None, *, variables: Any = None, likelihood: Any = None
+    ) -> MostProbable:
         """The best joint state of all variables, or of `variables` once the rest are summed out."""
         asked = all_variables(self.states, variables)
         return assignments.most_probable(self._product, gather(self.states, given, likelihood), asked)
@@ -103,10 +107,16 @@ class Model(ABC):
     def independent(self, x: Any, y: Any, given: Any = ()) -> Array:
         """Whether the numbers make `x` and `y` independent given some variables, or given a dict of their labels."""
         context = gather(self.states, given if isinstance(given, Mapping) else None, None)
-        z = context.hard if isinstance(given, Mapping) else self.states.numbered(() if given is None else given)
+        z = (
+            context.hard
+            if isinstance(given, Mapping)
+            else self.states.numbered(() if given is None else given)
+        )
         x, y = self.states.numbered(x), self.states.numbered(y)
         if shared := {*x} & {*y} | {*x, *y} & {*z}:
-            raise EvidenceError(f"x, y and given must not overlap, but share {listing(self.states.subset(shared))}")
+            raise EvidenceError(
+                f"x, y and given must not overlap, but share {listing(self.states.subset(shared))}"
+            )
         with options(dtype="float64"):
             return probabilities.independent(self._product, context, x, y, z)
 
@@ -134,8 +144,12 @@ class Model(ABC):
 def listed(factors: Any, kinds: tuple[type, ...], model: str) -> list[Any]:
     """A model's factors as a list, refusing any of another kind."""
     names = " or ".join(kind.__name__ for kind in kinds)
-    if isinstance(factors, Table | Mapping | str) or not (hasattr(factors, "__iter__") or hasattr(factors, "__getitem__")):
-        raise ModelError(f"a {model} is built from a list, each a {names}, not from a {type(factors).__name__}")
+    if isinstance(factors, Table | Mapping | str) or not (
+        hasattr(factors, "__iter__") or hasattr(factors, "__getitem__")
+    ):
+        raise ModelError(
+            f"a {model} is built from a list, each a {names}, not from a {type(factors).__name__}"
+        )
     factors = list(factors)
     for at, factor in enumerate(factors):
         if not isinstance(factor, kinds):

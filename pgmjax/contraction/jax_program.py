@@ -1,0 +1,200 @@
+"""A program as one JAX function of a tile of rows: a loop of small steps, the large ones, and another loop."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple, final
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pgmjax.contraction.arithmetic import Arithmetic, Logs, Values
+from pgmjax.contraction.decoding import decode
+from pgmjax.contraction.jax_steps import dense_step, result_layout
+from pgmjax.contraction.layout import ROWS, arranger, positions_in
+from pgmjax.contraction.network import Indices
+from pgmjax.contraction.operands import Operands
+from pgmjax.contraction.program import ONE, Program
+from pgmjax.contraction.rescaling import Rescaled
+from pgmjax.contraction.results import Result, normalised
+from pgmjax.contraction.scan import Buffer, Loop, run_loop, take
+from pgmjax.contraction.segments import Segments
+from pgmjax.core.arrays import Array, constant
+
+import os
+
+# Steps of up to this many multiply-adds go in the loops. In logarithms a dense step gains less.
+SMALL, SMALL_IN_LOGS = int(os.environ.get("T", 512)), 8192
+
+
+class Places(NamedTuple):
+    """The index arrays, which a compiled function takes as arguments."""
+
+    input_owners: Array
+    input_entries: Array
+    before: Loop | None
+    after: Loop | None
+    results: Array
+
+
+class Inputs(NamedTuple):
+    """Scaled tables end to end, where each input starts in them row by row, and its least positive entry."""
+
+    flat: Array
+    starts: Array
+    floors: Array | None
+
+
+@final
+class JaxProgram:
+    """With `looped=False` every step is dense: slow to compile, but quick to differentiate in reverse."""
+
+    def __init__(self, program: Program, loads: Sequence[float], in_logs: bool, looped: bool = True) -> None:
+        self.program, self.sizes = program, program.network.sizes
+        self.arithmetic: Arithmetic = Logs if in_logs else Values
+        self.inputs = Operands(program.network, program.inputs)
+        self.steps = steps = Rescaled(program, loads)
+        before, self.dense, after = steps.split(0 if not looped else SMALL_IN_LOGS if in_logs else SMALL)
+        # A dense step's layouts. The buffer keeps the order of `steps.indices`, with rows last.
+        self.layouts = layouts = [(ROWS,) * rows + each for rows, each in zip(steps.batched, steps.indices)]
+        for op in self.dense:
+            layouts[op.out] = result_layout(layouts[op.a], layouts[op.b], steps.indices[op.out])
+        # What is read from the buffer at the end, each over the indices that it is spread over.
+        wanted: list[tuple[int, Indices]] = [(tensor, ()) for tensor in (*program.roots, *steps.scales)]
+        if program.task.kind == "marginals":
+            wanted += [(tensor, steps.indices[tensor]) for tensor in program.outputs]
+        elif program.task.kind == "gradient":
+            wanted += [(tensor, steps.indices[at]) for at, tensor in enumerate(program.outputs, 1)]
+        buffered = {t for op in before + after for t in (op.a, op.b)}.union(tensor for tensor, _ in wanted)
+        gathered = [tensor for tensor in range(1, len(program.inputs) + 1) if tensor in buffered]
+        self.stored = [op.out for op in self.dense if op.out in buffered]
+        self.buffer = buffer = Buffer(self.sizes)
+        for tensor in gathered:
+            buffer.reserve(tensor, steps.volumes[tensor])
+        first = buffer.loop(before, steps.indices) if before else None
+        for tensor in self.stored:
+            buffer.reserve(tensor, steps.volumes[tensor])
+        second = buffer.loop(after, steps.indices) if after else None
+        self.places = Places(
+            joined([np.full(steps.volumes[tensor], tensor - 1) for tensor in gathered]),
+            joined([self.inputs.entries[tensor - 1] for tensor in gathered]),
+            first,
+            second,
+            joined(
+                [buffer.starts[t] + positions_in(steps.indices[t], over, self.sizes) for t, over in wanted]
+            ),
+        )
+
+    def __call__(self, places: Places, inputs: Inputs, noise: Array | None = None) -> Result:
+        """The result, but for the tables' scales. A gradient's values are the inputs' adjoints, each at any scale.
+
+        In values, the total is NaN in a row that may have left the range of the dtype. Without
+        `floors`, dense steps are trusted.
+        """
+        program, steps, arithmetic = self.program, self.steps, self.arithmetic
+        (flat, starts, floors), rows = inputs, inputs.starts.shape[1]
+        buffer = self.buffer.new(arithmetic, rows, flat.dtype)
+        if len(places.input_owners):
+            gathered = take(flat, take(starts, places.input_owners) + places.input_entries[:, None])
+            buffer = jax.lax.dynamic_update_slice_in_dim(buffer, gathered, 2, 0)
+        if places.before is not None:
+            buffer = run_loop(places.before, buffer, arithmetic)
+        tensors = {ONE: jnp.full(1, arithmetic.one, flat.dtype)}
+
+        def read(tensor: int) -> Array:
+            if tensor not in tensors:
+                width = rows if steps.batched[tensor] else 1
+                if tensor <= len(program.inputs):
+                    entries = self.inputs.entries[tensor - 1].astype(np.int32)
+                    tensors[tensor] = take(flat, starts[tensor - 1, :width, None] + entries[None])
+                else:
+                    start = self.buffer.starts[tensor]
+                    tensors[tensor] = buffer[start : start + steps.volumes[tensor], :width].T
+            return tensors[tensor]
+
+        def rows_last(tensor: int, indices: Indices) -> Array:
+            groups = [indices, (ROWS,) * steps.batched[tensor]]
+            array = arranger(self.layouts[tensor], groups, self.sizes)(read(tensor))
+            return jnp.broadcast_to(array, (len(array), rows))
+
+        for out, a, b, kind, _ in self.dense:
+            layouts = self.layouts[a], self.layouts[b], self.layouts[out]
+            tensors[out] = dense_step(read(a), read(b), *layouts, self.sizes, kind, arithmetic)
+        safe = True
+        if self.dense and floors is not None and not arithmetic.in_logs:
+            safe = self._dense_is_safe(floors, constant(buffer), tensors)
+        if self.stored:
+            stored = jnp.concatenate([rows_last(tensor, steps.indices[tensor]) for tensor in self.stored])
+            buffer = jax.lax.dynamic_update_slice_in_dim(
+                buffer, stored, self.buffer.starts[self.stored[0]], 0
+            )
+        if places.after is not None:
+            buffer = run_loop(places.after, buffer, arithmetic)
+
+        results, roots = take(buffer, places.results), len(program.roots)
+        signs = np.array([1] * roots + [-1] * len(steps.scales), flat.dtype)
+        log_total, values = (
+            (arithmetic.log(results[: len(signs)]) * signs[:, None]).sum(0),
+            results[len(signs) :],
+        )
+        if program.task.kind in ("max", "sample"):
+            return Result(log_total, decode(program, lambda t: (read(t), self.layouts[t]), rows, noise))
+        if program.task.kind == "joint":
+            values = rows_last(program.outputs[0], program.task.indices)
+        if not arithmetic.in_logs:
+            safe &= (log_total == -np.inf) | (jnp.isfinite(log_total) & jnp.isfinite(values.sum(0)))
+            log_total = jnp.where(safe, log_total, np.nan)
+        if not len(values):
+            return Result(log_total)
+        if program.task.kind != "gradient":
+            segments = Segments([program.volumes[tensor] for tensor in program.outputs])
+            values = normalised(values, segments, arithmetic.in_logs)
+        return Result(log_total, values)
+
+    def _dense_is_safe(self, floors: Array, buffer: Array, tensors: dict[int, Array]) -> Array:
+        """The rows in which no dense step can have underflowed, which `matmul` cannot say entry by entry.
+
+        No positive term of a step is less than the product of the least positive entries of all
+        that went into it: tables, tensors from the first loop, and freshly rescaled ones.
+        """
+        sources: dict[int, Counter[int]] = {ONE: Counter()}
+        last: dict[int, Counter[int]] = {}
+        for out, a, b, kind, _ in self.dense:
+            if kind == "invert":
+                continue
+            if out in self.steps.fresh:
+                # Scaling down could lose entries, so the scale is a source too.
+                last[-out] = sources.get(a, Counter([a])) + Counter([b])
+                continue
+            sources[out] = last[out] = sources.get(a, Counter([a])) + sources.get(b, Counter([b]))
+            last.pop(a, None), last.pop(b, None)
+        used = sorted(set().union(*last.values()))
+        dense = {op.out for op in self.dense}
+        tables = [t for t in used if t <= len(self.program.inputs)]
+        measured = [t for t in used if t in dense]
+        looped = sorted(set(used).difference(tables, measured))
+        least = [jnp.broadcast_to(floors[np.array(tables, int) - 1, None], (len(tables), buffer.shape[1]))]
+        for tensor in measured:
+            layout = self.layouts[tensor]
+            at = layout.index(ROWS) if ROWS in layout else 0
+            groups = [layout[:at], (ROWS,) * (ROWS in layout), layout[at + (ROWS in layout) :]]
+            array = arranger(layout, groups, self.sizes)(constant(tensors[tensor]))
+            least.append(jnp.broadcast_to(_positive(array).min((0, 2))[None], (1, buffer.shape[1])))
+        if looped:
+            volumes = [self.steps.volumes[t] for t in looped]
+            places = joined([self.buffer.starts[t] + np.arange(size) for t, size in zip(looped, volumes)])
+            least.append(-Segments(volumes).max(-_positive(take(buffer, places))))
+        counts = np.array(
+            [[each[t] for t in tables + measured + looped] for each in last.values()], buffer.dtype
+        )
+        depths = jnp.matmul(counts, jnp.log2(jnp.concatenate(least)), precision=jax.lax.Precision.HIGHEST)
+        return depths.min(0, initial=0) > np.finfo(buffer.dtype).minexp + 1
+
+
+def _positive(array: Array) -> Array:
+    return jnp.where(array == 0, 1, jnp.minimum(array, 1))
+
+
+def joined(arrays: list[Array]) -> Array:
+    """Index arrays end to end."""
+    return np.concatenate([np.empty(0, np.int32), *arrays]).astype(np.int32)

@@ -1,0 +1,70 @@
+"""One large step in JAX, on a few merged axes. Rows are one more index, as far to the front as they can be."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+
+from pgmjax.contraction.arithmetic import Arithmetic, Logs
+from pgmjax.contraction.layout import ROWS, arranger, pairing
+from pgmjax.contraction.network import Indices
+from pgmjax.contraction.rescaling import Kind
+from pgmjax.core.arrays import Array
+
+# In logarithms there is no matmul, and a step's terms are stored. No more than this many at once.
+_MOST_TERMS = 2**21
+
+
+def result_layout(a: Indices, b: Indices, kept: Indices) -> Indices:
+    """The order in which a step leaves its result, so that nothing is transposed twice."""
+    roles = pairing(a, b, (*kept, ROWS))
+    return roles.batch + (roles.right + roles.left if ROWS in roles.right else roles.left + roles.right)
+
+
+def dense_step(
+    x: Array,
+    y: Array,
+    a: Indices,
+    b: Indices,
+    out: Indices,
+    sizes: Sequence[int],
+    kind: Kind,
+    arithmetic: Arithmetic,
+) -> Array:
+    """The step on tensors laid out as `a` and `b`. Its result is laid out as `out`, from `result_layout`."""
+    if ROWS in b and ROWS not in a:
+        x, y, a, b = y, x, b, a
+    roles = pairing(a, b, out)
+
+    def total(array: Array) -> Array:
+        return array.max(-1) if kind == "max" else arithmetic.total(array, -1)
+
+    def grouped(array: Array, layout: Indices, own: Indices, lone: Indices) -> Array:
+        groups = [roles.batch, own, roles.summed]
+        return (
+            total(arranger(layout, [*groups, lone], sizes)(array))
+            if lone
+            else arranger(layout, groups, sizes)(array)
+        )
+
+    x, y = grouped(x, a, roles.left, roles.summed_left), grouped(y, b, roles.right, roles.summed_right)
+    if not arithmetic.in_logs:
+        result = jnp.einsum("bmk,bnk->bmn", x, y, precision=jax.lax.Precision.HIGHEST)
+    elif x.size * y.shape[1] <= _MOST_TERMS or x.shape[2] == 1:
+        result = total(x[:, :, None] + y[:, None])
+    else:
+        parts = min(x.shape[2], -(-x.size * y.shape[1] // _MOST_TERMS))
+
+        def add(sums: Array, part: tuple[Array, Array]) -> tuple[Array, None]:
+            more = total(part[0][:, :, None] + part[1][:, None])
+            return jnp.maximum(sums, more) if kind == "max" else Logs.add([sums, more]), None
+
+        nothing = jnp.full((*x.shape[:2], y.shape[1]), Logs.zero, x.dtype)
+        result = jax.lax.scan(add, nothing, (_in_parts(x, parts), _in_parts(y, parts)))[0]
+    return arithmetic.invert(result) if kind == "invert" else result
+
+
+def _in_parts(logs: Array, parts: int) -> Array:
+    """The last axis cut in equal parts, which become the first."""
+    padded = jnp.pad(logs, [(0, 0), (0, 0), (0, -logs.shape[2] % parts)], constant_values=Logs.zero)
+    return jnp.moveaxis(padded.reshape(*logs.shape[:2], parts, -1), 2, 0)
