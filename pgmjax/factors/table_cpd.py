@@ -74,6 +74,26 @@ class TableCPD(Table):
     def title(self) -> str:
         return f"the CPD of {self.child}"
 
+    def is_deterministic(self) -> bool:
+        """Whether every row rules out all states but one."""
+        return bool(((self._concrete_logs(self) > -np.inf).sum(-1) == 1).all())
+
+    def relevant_parents(self, context: Mapping[Name, Any]) -> Names:
+        """The other parents that the rows still vary with, once some parents have the labels in `context`."""
+        rest = self.reduce(context)
+        logs = self._concrete_logs(rest)
+        return Names(
+            name
+            for axis, name in enumerate(rest.scope)
+            if name != self.child and not np.allclose(logs, logs.take([0], axis), rtol=0, atol=1e-12)
+        )
+
+    def _concrete_logs(self, table: Table) -> Array:
+        # Logarithms, so that no entry is too small to count.
+        if is_traced(self.parameters):
+            raise ModelError(f"{self.title()} is traced, so no structure can be read from its numbers")
+        return table.log_values
+
     def to_table(self) -> "TableCPD":
         """This CPD, which already is a table."""
         return self

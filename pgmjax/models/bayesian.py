@@ -12,6 +12,9 @@ from pgmjax.core.errors import EvidenceError, ModelError, listing, suggestion
 from pgmjax.core.labels import GAP
 from pgmjax.core.names import Name
 from pgmjax.factors.table_cpd import TableCPD
+from pgmjax.graph.graphs import Edge
+from pgmjax.models.context import separated, spurious_edges
+from pgmjax.models.markov import MarkovNetwork
 from pgmjax.models.model import Model, listed
 
 
@@ -68,6 +71,24 @@ class BayesianNetwork(Model):
         cpd = self.factors[self._product.structure.owners[self.states.number(variable)]]
         assert isinstance(cpd, TableCPD)
         return cpd
+
+    def separated(
+        self, x: Any, y: Any, given: Any = (), *, context: Any = None, deterministic: bool = False
+    ) -> bool:
+        """Whether `given` d-separates `x` from `y`.
+
+        The variables of `context`, a dict of labels, are given too, and its spurious edges are left
+        out. With `deterministic`, a variable that is a function of its parents is known once they are.
+        """
+        return separated(self, x, y, given, context, deterministic)
+
+    def spurious_edges(self, context: Any = None) -> list[Edge]:
+        """The edges whose child's CPD does not vary with their parent in `context`, a dict of labels."""
+        return spurious_edges(self, context)
+
+    def to_markov(self) -> MarkovNetwork:
+        """The same distribution with each CPD as a factor, so that Z = 1 and the graph is the moral graph."""
+        return MarkovNetwork(self.factors, self.states)  # type: ignore[arg-type]
 
     def do(self, interventions: Mapping[Name, Any]) -> "BayesianNetwork":
         """The network in which these variables are set from outside: they lose their parents and have one state for sure."""

@@ -3,17 +3,25 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import combinations
-from typing import Any, final
+from typing import TYPE_CHECKING, Any, final
 
 import jax
 import networkx as nx
 
 from pgmjax.core.errors import ModelError, listing
-from pgmjax.core.names import Name
+from pgmjax.core.names import Name, as_names
 from pgmjax.factors.block import FactorBlock
 from pgmjax.factors.factor import Factor
 from pgmjax.factors.table_cpd import TableCPD
+from pgmjax.graph import is_separated
+from pgmjax.models.calibration import triangulated
+from pgmjax.models.canonical import canonical_terms
+from pgmjax.models.conditionals import conditionals
+from pgmjax.models.factorization import Factorization, factorize
 from pgmjax.models.model import Model, listed
+
+if TYPE_CHECKING:
+    from pgmjax.models.bayesian import BayesianNetwork
 
 
 @dataclass(frozen=True)
@@ -63,6 +71,30 @@ class MarkovNetwork(Model):
             graph.add_node(node := FactorNode(number), bipartite=1, factor=self.factors[number])
             graph.add_edges_from((node, names[variable]) for variable in scope)
         return graph
+
+    def separated(self, x: Any, y: Any, given: Any = ()) -> bool:
+        """Whether every path from `x` to `y` passes through `given`."""
+        return is_separated(self.graph, x, y, () if given is None else given)
+
+    def to_bayesian(self, order: Any = None) -> "BayesianNetwork":
+        """The same distribution on a DAG with no immorality, in which parents come earlier in `order`."""
+        from pgmjax.models.bayesian import BayesianNetwork
+
+        backwards = None if order is None else as_names(order)[::-1]
+        dag = triangulated(self.graph, self.states, backwards).to_dag()
+        return BayesianNetwork(conditionals(self._product, dag), self.states)
+
+    def canonical(self, reference: Any = None, *, normalize: bool = True) -> "MarkovNetwork":
+        """The same positive distribution, as log-potentials that are 0 at any variable's reference label.
+
+        That is its first, unless the dict `reference` names another. The first factor is the constant
+        ln P(reference); or without `normalize`, which spares finding Z, ln of that state's weight.
+        """
+        return MarkovNetwork(canonical_terms(self, reference, normalize), self.states)
+
+    def hammersley_clifford(self, graph: nx.Graph, *, tolerance: float = 1e-9) -> Factorization:
+        """Whether the distribution factorises over an undirected graph, with the factors or a violation."""
+        return factorize(self, self._product, graph, tolerance)
 
     @classmethod
     def from_factor_graph(cls, graph: nx.Graph, states: Mapping[Name, Any] | None = None) -> "MarkovNetwork":

@@ -13,6 +13,7 @@ from pgmjax.core.names import Name, Names
 from pgmjax.core.options import options
 from pgmjax.factors.block import Block, FactorBlock, assemble
 from pgmjax.factors.factor import Factor, Table
+from pgmjax.graph import markov_blanket, moralize
 from pgmjax.inference import assignments, probabilities
 from pgmjax.inference.assignments import MostProbable
 from pgmjax.inference.evidence import gather
@@ -20,6 +21,7 @@ from pgmjax.inference.explanation import Explanation
 from pgmjax.inference.probabilities import Marginals, all_variables
 from pgmjax.inference.product import Product
 from pgmjax.inference.structure import Structure
+from pgmjax.models.calibration import CliqueTree, calibrate
 
 if TYPE_CHECKING:
     import networkx as nx
@@ -119,6 +121,21 @@ class Model(ABC):
             )
         with options(dtype="float64"):
             return probabilities.independent(self._product, context, x, y, z)
+
+    @abstractmethod
+    def separated(self, x: Any, y: Any, given: Any = ()) -> bool:
+        """Whether the graph makes `x` and `y` independent given some variables, whatever the numbers."""
+
+    def markov_blanket(self, variables: Any) -> set[Name]:
+        """The least set that separates one variable, or a list of them, from all the others in the graph."""
+        return markov_blanket(self.graph, variables)
+
+    def clique_tree(
+        self, given: Any = None, *, elimination_order: Any = None, likelihood: Any = None
+    ) -> CliqueTree:
+        """A calibrated clique tree of a triangulation: the posterior of each clique and separator."""
+        evidence = gather(self.states, given, likelihood)
+        return calibrate(self._product, evidence, moralize(self.graph), elimination_order)
 
     def encode(self, frame: "pd.DataFrame", *, ignore: Any = (), gaps: Any = ()) -> Cases:
         """A DataFrame's labels as positions, without the columns to `ignore`.
