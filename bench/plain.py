@@ -1,14 +1,43 @@
 """The plain JAX program: one contraction a step in our order, rows first, axes merged, no rescaling."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
+from pgmjax.contraction.contract import prepare
 from pgmjax.contraction.layout import arranger, pairing
-from pgmjax.contraction.network import volume
+from pgmjax.contraction.network import Task, volume
+from pgmjax.contraction.results import Result
+from pgmjax.core.options import current_options
+from pgmjax.inference.evidence import gather
+from pgmjax.inference.question import Question
+
+# Rows go in as many at a time as take this many entries, so that the largest networks fit the memory.
+_ENTRIES = 2**27
 
 
-def plain_marginals(program, tables):
-    """A function of (rows, fixed indices) codes that gives each of the task's marginals."""
+def plain_marginals(model, cases, variables):
+    """A jitted function, the parts of the codes to call it on, and a function that reads its results.
+
+    It gets the same simplified network and the same order as the library's own executors.
+    """
+    question = Question(model._product, gather(model.states, cases, None), model.states.numbered(variables))
+    network, task = question.shape.network, Task("marginals", question.shape.unknown)
+    plan, tables, simplified = prepare(network, question.tables, task, question.codes, current_options())
+    size = next(size for size in (len(cases), 1000, 500, 100, 20, 1) if size * plan.entries <= _ENTRIES)
+
+    def read(parts):
+        result = Result(
+            np.zeros(len(cases)), np.concatenate([np.concatenate(part, axis=1) for part in parts]).T
+        )
+        values = (result if simplified is None else simplified.restore(result, network.sizes, task)).values
+        return np.split(values.T, np.cumsum([network.sizes[index] for index in task.indices])[:-1], axis=1)
+
+    codes = [jnp.asarray(part) for part in np.split(question.codes.T, len(cases) // size)]
+    return jax.jit(_program(plan.program, tables)), codes, read
+
+
+def _program(program, tables):
     network = program.network
     rows_index = len(network.sizes)
 
@@ -27,8 +56,12 @@ def plain_marginals(program, tables):
             layouts.append((rows_index,) * bool(fixed) + free)
         for out, a, b in program.steps:
             roles = pairing(layouts[a], layouts[b], (rows_index, *program.indices[out]))
-            x = arranger(layouts[a], [roles.batch, roles.left, roles.summed, roles.summed_left], sizes)(tensors[a])
-            y = arranger(layouts[b], [roles.batch, roles.summed, roles.right, roles.summed_right], sizes)(tensors[b])
+            x = arranger(layouts[a], [roles.batch, roles.left, roles.summed, roles.summed_left], sizes)(
+                tensors[a]
+            )
+            y = arranger(layouts[b], [roles.batch, roles.summed, roles.right, roles.summed_right], sizes)(
+                tensors[b]
+            )
             swap = rows_index in roles.right
             first, second = (roles.right, roles.left) if swap else (roles.left, roles.right)
             product = jnp.einsum(f"bmki,bknj->b{'nm' if swap else 'mn'}", x, y, precision="highest")

@@ -21,10 +21,10 @@ from tests.test_transformations import differences, enumerated_mass
 from tests.test_verbs import check_draws, check_many_cases, check_one_case, check_samples
 
 
-def dense_model(seed, count=9, sizes=(2, 3, 4), zeros=0.01):
+def dense_model(seed, count=9, sizes=(2, 3, 4), zeros=0.01, density=0.8):
     rng = np.random.default_rng(seed)
     states = {f"v{i}": [f"s{j}" for j in range(size)] for i, size in enumerate(rng.choice(sizes, count))}
-    scopes = [list(pair) for pair in combinations(states, 2) if rng.random() < 0.8]
+    scopes = [list(pair) for pair in combinations(states, 2) if rng.random() < density]
     tables = [brute.random_table(rng, [len(states[name]) for name in scope], zeros) for scope in scopes]
     return rng, pj.MarkovNetwork(list(map(pj.Factor, scopes, tables)), states=states)
 
@@ -53,7 +53,7 @@ def test_large_steps(executor, seed):
 
 @pytest.mark.parametrize(("executor", "seed"), [*[("numpy", seed) for seed in range(20)], ("jax", 20)])
 def test_slices_give_the_same_answers(executor, seed):
-    rng, model = dense_model(seed, 8, (3,), 0.05)
+    rng, model = dense_model(seed, 7, (3,), 0.05, 1)
     with pj.options(executor=executor, memory_limit=8 * 900):
         assert model.plan().slices > 1 and model.plan().peak_bytes <= 8 * 900
         check_samples(rng, model)
@@ -68,7 +68,7 @@ def test_slices_give_the_same_answers(executor, seed):
 
 
 def test_gradients_through_slices_that_weigh_nothing():
-    _, dense = dense_model(0, 7, (3,))
+    _, dense = dense_model(0, 7, (3,), density=1)
     model = pj.MarkovNetwork([*dense.factors, *[pj.Factor([name], [1, 0, 2]) for name in dense.variables]])
     with jax.enable_x64(), pj.options(memory_limit=8 * 700):
         assert model.plan().slices > 1

@@ -15,6 +15,8 @@ from pgmjax.core.options import Options, current_options
 
 # A few levels of effort, so that jobs of about one size share their plan and its compilation.
 _ONE, _SOME, _MANY = 1, 32, 8192
+# What going backward, or working in logarithms, costs beside a total.
+_BACKWARD = 4
 # Simplifying takes about as long as this many multiply-adds a tensor, and planning again several times more.
 _SIMPLIFYING = 40_000
 
@@ -50,13 +52,14 @@ def contract(
     log_total, values = result if simplified is None else simplified.restore(result, network.sizes, task)
     if values is not None and values.dtype.kind == "f":
         values = values.astype(options.dtype, copy=False)
-    return Result(log_total, values)
+    return Result(log_total.astype(options.dtype, copy=False), values)
 
 
 def prepare(network: Network, tables: Tables, task: Task, codes: Array, options: Options) -> Prepared:
     """Plan a job, after simplifying it if the numbers are concrete and the time would be well spent."""
     rows = codes.shape[1]
     runs = _ONE if rows < 8 else _SOME if rows < 512 else _MANY
+    runs *= 1 if task.kind in ("total", "joint") else _BACKWARD
     if namespace(tables.entries, codes) is not np:
         return Prepared(plan_for(network, task, _MANY, options.optimizer), tables, None)
     if options.optimizer is not None:

@@ -1,5 +1,6 @@
 """A program as one JAX function of a tile of rows: a loop of small steps, the large ones, and another loop."""
 
+import os
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple, final
@@ -20,8 +21,6 @@ from pgmjax.contraction.results import Result, normalised
 from pgmjax.contraction.scan import Buffer, Loop, run_loop, take
 from pgmjax.contraction.segments import Segments
 from pgmjax.core.arrays import Array, constant
-
-import os
 
 # Steps of up to this many multiply-adds go in the loops. In logarithms a dense step gains less.
 SMALL, SMALL_IN_LOGS = int(os.environ.get("T", 512)), 8192

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from math import prod
 from typing import Literal, NamedTuple, TypeAlias
+
+from pgmjax.core.lazy import lazy
 
 Indices: TypeAlias = tuple[int, ...]
 
@@ -25,11 +26,11 @@ class Network:
     def __hash__(self) -> int:
         return self._hash
 
-    @cached_property
+    @lazy
     def _hash(self) -> int:
         return hash((self.sizes, self.scopes, self.tables, self.fixed))
 
-    @cached_property
+    @lazy
     def free(self) -> list[Indices]:
         """Each tensor's indices, less those that are fixed or have only one state."""
         gone = set(self.fixed)

@@ -5,6 +5,7 @@ layout of its result.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TypeAlias
 
 import numpy as np
@@ -22,13 +23,11 @@ def small_step(a: str, b: str, out: str) -> Step:
     """A sum of products on tensors whose axes these letters name. The plainest ones skip `einsum`."""
     if out == a and a.endswith(b):
         return np.multiply
-    if len(b) == 1:
-        if a == out + b and len(a) < 3:
-            return np.ndarray.dot
-        if a == b + out and len(a) < 3:
-            return _dot_reversed
-    equation = f"{a},{b}->{out}"
-    return lambda x, y: np.einsum(equation, x, y)
+    if 0 < len(b) < 3 and a[-1:] == b[0] and out == a[:-1] + b[1:]:
+        return np.dot
+    if len(b) == 1 and len(a) > 1 and a[-2] == b and out == a[:-2] + a[-1]:
+        return _dot_reversed
+    return partial(np.einsum, f"{a},{b}->{out}")
 
 
 def _dot_reversed(x: Array, y: Array) -> Array:

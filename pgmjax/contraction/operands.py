@@ -1,7 +1,6 @@
 """Where in the flat tables each row finds its tensors."""
 
 from collections.abc import Sequence
-from functools import cached_property
 from typing import final
 
 import numpy as np
@@ -10,6 +9,7 @@ from pgmjax.contraction.layout import positions
 from pgmjax.contraction.network import Network, strides
 from pgmjax.contraction.tables import Tables
 from pgmjax.core.arrays import Array, log, namespace
+from pgmjax.core.lazy import lazy
 
 
 @final
@@ -20,11 +20,11 @@ class Operands:
         self.network, self.tensors = network, tensors
         self.tables = np.array([network.tables[tensor] for tensor in tensors], np.intp)
 
-    @cached_property
+    @lazy
     def _strides(self) -> list[dict[int, int]]:
         return [strides(self.network.scopes[tensor], self.network.sizes) for tensor in self.tensors]
 
-    @cached_property
+    @lazy
     def _terms(self) -> tuple[Array, Array]:
         """The columns of codes that move each tensor, and by how much, padded with zeros."""
         column = {index: at for at, index in enumerate(self.network.fixed)}
@@ -41,7 +41,7 @@ class Operands:
             starts = starts + codes[columns] * steps[:, None]
         return namespace(codes).broadcast_to(starts, (len(self.tensors), codes.shape[1]))
 
-    @cached_property
+    @lazy
     def entries(self) -> list[Array]:
         """Each tensor's entries, as distances from its first."""
         network = self.network

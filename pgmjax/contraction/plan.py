@@ -2,7 +2,6 @@
 
 import math
 from collections import Counter
-from functools import cached_property
 from typing import Any, final
 
 from pgmjax.contraction.cache import Cache
@@ -11,6 +10,7 @@ from pgmjax.contraction.network import Indices, Network, Task, volume
 from pgmjax.contraction.planner import Order, find_order, order_by
 from pgmjax.contraction.program import Program
 from pgmjax.core.errors import TooLarge
+from pgmjax.core.lazy import lazy
 from pgmjax.core.options import Options
 
 # Weighed by tensors: a thousand plans for small models, or some dozens for large ones.
@@ -58,7 +58,7 @@ class Plan:
         self.time_lost = 0.0
         self._narrower: Plan | None = None
 
-    @cached_property
+    @lazy
     def program(self) -> Program:
         """The steps for one slice of one row."""
         if self.order.path is None:
@@ -72,12 +72,12 @@ class Plan:
             task = Task(task.kind, tuple(index for index in task.indices if index not in self.sliced))
         return Program(network, task, self.inputs, self.order.path, bool(self.sliced))
 
-    @cached_property
+    @lazy
     def flops(self) -> int:
         """Multiply-adds for one row."""
         return self.slices * sum(self.program.flops)
 
-    @cached_property
+    @lazy
     def entries(self) -> int:
         """The entries of all the program's tensors together."""
         return sum(self.program.volumes)

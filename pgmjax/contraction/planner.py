@@ -5,6 +5,7 @@ operations and never by a clock, so the same input gives the same path.
 """
 
 from collections.abc import Iterator, Sequence
+from copy import deepcopy
 from functools import partial
 from heapq import heapify, heappop, heappush
 from itertools import count
@@ -85,6 +86,8 @@ def order_by(optimizer: Any, scopes: Sequence[Indices], sizes: Sequence[int], ke
     if not scopes:
         return Order([], 0, 0)
     shapes = [tuple(sizes[index] for index in scope) for scope in scopes]
+    # A search object keeps state, and refuses a second network.
+    optimizer = deepcopy(optimizer)
     try:
         path, _ = opt_einsum.contract_path(
             equation_of(scopes, kept), *shapes, shapes=True, optimize=optimizer

@@ -1,12 +1,12 @@
 """A path written out as steps, the backward ones included. A program is plain data."""
 
 from collections.abc import Iterator
-from functools import cached_property
 from math import prod
 from typing import NamedTuple, final
 
 from pgmjax.contraction.network import Indices, Network, Task, volume
 from pgmjax.contraction.subtrees import Path
+from pgmjax.core.lazy import lazy
 
 # Tensor 0 is the number one, so that a step on one tensor is a step on two.
 ONE = 0
@@ -139,7 +139,7 @@ class Program:
         if maximised and self._chosen.issuperset(set(both).difference(summed)):
             yield maximised
 
-    @cached_property
+    @lazy
     def _consumers(self) -> dict[int, tuple[int, int]]:
         consumers = {}
         for out, a, b in self.steps[: self.forward]:
@@ -181,13 +181,13 @@ class Program:
                     tensor = smallest[index]
             self.outputs.append(self._step(tensor, self._adjoint(tensor), (index,), volumes[tensor]))
 
-    @cached_property
+    @lazy
     def results(self) -> list[int]:
         """The tensors that are read once all steps are done."""
         inputs = range(1, len(self.inputs) + 1) if self.task.kind == "gradient" else ()
         return [*self.roots, *self.outputs, *inputs, *[t for choice in self.choices for t in choice[:2]]]
 
-    @cached_property
+    @lazy
     def last_uses(self) -> list[int]:
         """For each tensor, the result of the last step that needs it; 0 if it is needed to the end."""
         last = [0] * len(self.indices)
@@ -197,7 +197,7 @@ class Program:
             last[tensor] = 0
         return last
 
-    @cached_property
+    @lazy
     def batched(self) -> list[bool]:
         """For each tensor, whether it differs from row to row."""
         network, fixed = self.network, set(self.network.fixed)
@@ -206,7 +206,7 @@ class Program:
             batched.append(batched[a] or batched[b])
         return batched
 
-    @cached_property
+    @lazy
     def peak(self) -> int:
         """The most entries held at once for one row, counting a step's rearranged copies of its operands."""
         volumes, last = self.volumes, self.last_uses

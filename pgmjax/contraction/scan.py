@@ -4,6 +4,7 @@ Every tensor is a run of one (entries, rows) buffer. Each turn of the loop write
 entries, `out = Σ buffer[a] * buffer[b]` over a few terms, with the places `a` and `b` as data.
 """
 
+import os
 from collections import defaultdict
 from functools import reduce
 from typing import NamedTuple, final
@@ -18,8 +19,6 @@ from pgmjax.contraction.network import Indices
 from pgmjax.contraction.program import ONE
 from pgmjax.contraction.rescaling import Kind, Operation
 from pgmjax.core.arrays import Array
-
-import os
 
 _ZERO_AT, _ONE_AT = 0, 1
 _TERMS = int(os.environ.get("K", 2))

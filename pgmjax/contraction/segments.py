@@ -1,13 +1,13 @@
 """Reductions over consecutive runs of an array's first axis, in either namespace."""
 
 from collections.abc import Sequence
-from functools import cached_property
 from typing import final
 
 import jax
 import numpy as np
 
 from pgmjax.core.arrays import Array, constant, namespace
+from pgmjax.core.lazy import lazy
 
 
 @final
@@ -18,7 +18,7 @@ class Segments:
         self.lengths = np.asarray(lengths, np.intp)
         self.starts = self.lengths.cumsum() - self.lengths
 
-    @cached_property
+    @lazy
     def owners(self) -> Array:
         """The run that each place belongs to."""
         return np.arange(len(self.lengths), dtype=np.int32).repeat(self.lengths)

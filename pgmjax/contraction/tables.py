@@ -1,7 +1,6 @@
 """The numbers of a network: all its tables, end to end in one flat array."""
 
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any, NamedTuple, final
 
 import numpy as np
@@ -9,6 +8,7 @@ import numpy as np
 from pgmjax.contraction.cache import Cache
 from pgmjax.contraction.segments import Segments
 from pgmjax.core.arrays import Array, constant, log, namespace, unshared
+from pgmjax.core.lazy import lazy
 
 
 class Stack(NamedTuple):
@@ -60,17 +60,17 @@ class Tables:
             np.concatenate([self.is_traced, more.is_traced]),
         )
 
-    @cached_property
+    @lazy
     def bounds(self) -> list[int]:
         """Where each table starts, and where the last one ends."""
         return [*self.segments.starts.tolist(), len(self.entries)]
 
-    @cached_property
+    @lazy
     def log_mask(self) -> Array:
         """Which entries are logarithms."""
         return self.segments.spread(self.is_log)
 
-    @cached_property
+    @lazy
     def logs(self) -> Array:
         """The logarithm of every entry."""
         xp, entries = self.xp, self.entries
@@ -81,12 +81,12 @@ class Tables:
         still = xp.where(self.log_mask, entries, xp.log(constant(entries)))
         return xp.where(moving, xp.log(xp.where(moving, entries, 1)), still)
 
-    @cached_property
+    @lazy
     def _tops(self) -> Array:
         tops = self.segments.max(constant(self.entries))
         return self.xp.where(tops == np.where(self.is_log, -np.inf, 0), ~self.is_log, tops)
 
-    @cached_property
+    @lazy
     def log_scales(self) -> Array:
         """The logarithm of each table's greatest entry, or 0 if all are zero."""
         return (
@@ -95,7 +95,7 @@ class Tables:
             else self.xp.log(self._tops)
         )
 
-    @cached_property
+    @lazy
     def scaled(self) -> Array:
         """Every entry over its table's greatest. Under a trace, one that underflows is NaN."""
         xp, entries, tops = self.xp, self.entries, self.segments.spread(self._tops)
@@ -108,28 +108,28 @@ class Tables:
             scaled = entries / tops
         return scaled if xp is np else self._marked(scaled)
 
-    @cached_property
+    @lazy
     def scaled_logs(self) -> Array:
         """The logarithms of `scaled`, none of which underflows."""
         return self.logs - self.segments.spread(self.log_scales)
 
-    @cached_property
+    @lazy
     def nonzero(self) -> Array:
         """Which entries stand for a positive number."""
         return self.entries != (np.where(self.log_mask, -np.inf, 0) if self.any_log else 0)
 
-    @cached_property
+    @lazy
     def floors(self) -> Array:
         """Each scaled table's least positive entry; zero or NaN if that underflowed."""
         return -self.segments.max(-self.xp.where(self.nonzero, constant(self.scaled), 1))
 
-    @cached_property
+    @lazy
     def depths(self) -> list[float]:
         """For concrete tables, how many bits each floor lies below 1."""
         depths: list[float] = (log(self.floors) * -1.4427).tolist()
         return depths
 
-    @cached_property
+    @lazy
     def signature(self) -> tuple[bytes, bytes]:
         """What compiled code depends on."""
         return self.segments.lengths.tobytes(), self.is_log.tobytes()
@@ -143,7 +143,7 @@ class Tables:
             return self.memo.get((dtype, True), lambda: self.scaled_logs.astype(dtype, copy=False))
         return self.memo.get((dtype, False), lambda: self._marked(self.scaled.astype(dtype, copy=False)))
 
-    @cached_property
+    @lazy
     def memo(self) -> Cache:
         """Whatever was worked out from these very numbers."""
         return Cache(16)

@@ -5,7 +5,7 @@ about two more passes. Posteriors, and that gradient in turn, are differentiated
 """
 
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, TypeAlias, final
 
 import jax
@@ -25,6 +25,7 @@ from pgmjax.contraction.segments import Segments
 from pgmjax.contraction.slices import run_sliced, with_slices
 from pgmjax.contraction.tables import Tables
 from pgmjax.core.arrays import Array, constant
+from pgmjax.core.lazy import lazy
 from pgmjax.core.options import Options, current_options
 
 Planning: TypeAlias = Callable[[Task], Plan]
@@ -112,7 +113,7 @@ class _Kernel:
         self.inputs = Operands(program.network, program.inputs)
         self.segments = Segments(program.volumes[1 : len(program.inputs) + 1])
 
-    @cached_property
+    @lazy
     def entries(self) -> Array:
         """Every input's entries, end to end, as distances from its first."""
         return joined(self.inputs.entries)

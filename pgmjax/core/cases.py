@@ -39,7 +39,7 @@ class Cases:
         variables: Any,
         codes: Any,
         *,
-        states: Mapping[Name, Any] | None = None,
+        states: Mapping[Any, Any] | None = None,
         continuous: Any = (),
         values: Any = None,
     ) -> None:

@@ -1,11 +1,11 @@
 """Variables in order, each with its states."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from functools import cached_property
 from typing import Any, final
 
 from pgmjax.core.errors import EvidenceError, listing, suggestion
 from pgmjax.core.labels import States, position, same_labels
+from pgmjax.core.lazy import lazy
 from pgmjax.core.names import Name, Names, as_names
 
 
@@ -45,7 +45,7 @@ class Domain(Mapping[Name, States]):
     def __hash__(self) -> int:
         return self._hash
 
-    @cached_property
+    @lazy
     def _hash(self) -> int:
         return hash((self.names, self.labels))
 

@@ -5,6 +5,7 @@ from collections.abc import Hashable
 from decimal import Decimal
 from functools import lru_cache
 from typing import Any, TypeAlias
+from unicodedata import normalize
 
 import numpy as np
 
@@ -113,5 +114,5 @@ def position(states: States, label: Any) -> int:
 
 
 def _spelling(label: Label) -> Any:
-    text = str(label).strip().casefold()
+    text = normalize("NFC", str(label)).strip().casefold()
     return Decimal(text) if _NUMBER.fullmatch(text) else text

@@ -50,18 +50,13 @@ class Table:
     ) -> Self:
         """A table from parts that are known to be valid."""
         table = object.__new__(cls)
-        table.__dict__.update(
-            scope=scope,
-            parameters=parameters,
-            declared=declared,
-            is_log=is_log,
-            fits_float32=fits_float32,
-            index=index,
-        )
+        fields = table.__dict__
+        fields["scope"], fields["parameters"], fields["declared"] = scope, parameters, declared
+        fields["is_log"], fields["fits_float32"], fields["index"] = is_log, fits_float32, index
         return table
 
     def _build(
-        self, scope: Names, entries: tuple[Array, bool, bool], states: Mapping[Name, Any] | None
+        self, scope: Names, entries: tuple[Array, bool, bool], states: Mapping[Any, Any] | None
     ) -> None:
         table, is_log, fits = entries
         declared = tuple([checked_states(n, states[n]) if states and n in states else None for n in scope])
@@ -90,7 +85,8 @@ class Table:
 
     def _entries(self) -> Array:
         """The numbers that the parameters stand for, as logarithms if they were given so."""
-        check_precision(self.parameters, self.fits_float32, self.title)
+        if not self.fits_float32:
+            check_precision(self.parameters, self.fits_float32, self.title)
         return self.parameters
 
     @property
@@ -290,7 +286,7 @@ class Factor(Table):
         values: Any = None,
         *,
         log_values: Any = None,
-        states: Mapping[Name, Any] | None = None,
+        states: Mapping[Any, Any] | None = None,
     ) -> None:
         entries = checked_entries(values, log_values, lambda: f"the factor on ({listing(as_names(scope))})")
         self._build(as_names(scope, entries[0].ndim), entries, states)

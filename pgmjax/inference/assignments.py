@@ -77,8 +77,9 @@ def sample(product: Product, evidence: Evidence, draws: int, seed: Any) -> Cases
     columns = question.known(relevant) | dict(zip(question.shape.unknown, states))
     for variable, sums in _barren(question, set(relevant)):
         parents = structure.scopes[structure.owners[variable]][:-1]
-        row = sum([columns[parent] * step for parent, step in strides(parents, product.domain.sizes).items()])
-        row = question.xp.broadcast_to(row, noise.shape[1:]) if parents else np.zeros((1, 1), int)
+        row = np.zeros((1, 1), np.int32)
+        for parent, step in strides(parents, product.domain.sizes).items():
+            row = row + question.xp.atleast_2d(columns[parent]) * step
         columns[variable] = pick(sums.take(row, axis=1), noise[variable])
     return _cases(question, variables, columns, (int(draws),), impossible)
 

@@ -1,7 +1,6 @@
 """The verbs that sum: totals and posteriors."""
 
 from collections.abc import Iterable
-from functools import lru_cache
 from typing import TYPE_CHECKING, Any, final
 
 import jax
@@ -88,7 +87,7 @@ def query(product: Product, evidence: Evidence, variables: Indices) -> Factor:
     values = values.T.reshape(question.rows, *[sizes[v] if v in unknown else 1 for v in variables])
     for variable, codes in question.known(variables).items():
         shape = [sizes[v] if v == variable else 1 for v in variables]
-        values = values * _one_hot(question, codes, sizes[variable], values.dtype).T.reshape(
+        values = values * _one_hot(question, codes, sizes[variable], values.dtype).reshape(
             question.rows, *shape
         )
     if impossible is not None:
@@ -102,39 +101,35 @@ def query(product: Product, evidence: Evidence, variables: Indices) -> Factor:
 def marginals(product: Product, evidence: Evidence, variables: Indices) -> Marginals:
     """The posterior of each variable, from one pass forward and one back."""
     question, domain = Question(product, evidence, variables), product.domain
-    sizes, xp = domain.sizes, question.xp
+    names, labels, sizes, xp = tuple(domain.names), domain.labels, domain.sizes, question.xp
     log_total, values = question.ask(Task("marginals", question.shape.unknown))
     impossible = question.impossible(log_total)
     if values is not None:
-        values = values if impossible is None else xp.where(impossible, np.nan, values)
+        values = values if impossible is None else xp.where(impossible[None], np.nan, values)
         values = values.T.reshape(*evidence.shape, len(values))
-    known = question.known(variables)
-    result, start = Marginals(), 0
+    known, result, start = question.known(variables), Marginals(), 0
     for variable in variables:
         size = sizes[variable]
         if variable in known:
             table = _one_hot(question, known[variable], size, log_total.dtype)
-            table = (table if impossible is None else xp.where(impossible, np.nan, table)).T.reshape(
-                *evidence.shape, size
-            )
+            if impossible is not None:
+                table = xp.where(impossible.reshape(*evidence.shape, 1), np.nan, table)
         else:
             table = values[..., start : start + size]
             start += size
-        name = domain.names[variable]
-        result[name] = Factor.of(
-            Names((name,)), table, (domain.labels[variable],), False, True, evidence.index
-        )
+        name = names[variable]
+        result[name] = Factor.of(Names((name,)), table, (labels[variable],), False, True, evidence.index)
     return result
 
 
 def _one_hot(question: Question, codes: Array, size: int, dtype: Any) -> Array:
-    """(states, rows)"""
-    return (_states(size) == question.xp.asarray(codes)[None]).astype(dtype)
-
-
-@lru_cache(maxsize=64)
-def _states(size: int) -> Array:
-    return np.arange(size, dtype=np.int32)[:, None]
+    """(*rows, states)"""
+    if not question.evidence.shape and not question.traced:
+        table = np.zeros(size, dtype)
+        table[codes[0]] = 1
+        return table
+    table = (np.arange(size, dtype=np.int32)[:, None] == question.xp.asarray(codes)[None]).astype(dtype)
+    return table.T.reshape(*question.evidence.shape, size)
 
 
 def independent(product: Product, context: Evidence, x: Indices, y: Indices, z: Indices) -> Array:

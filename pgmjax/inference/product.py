@@ -1,6 +1,5 @@
 """A product of blocks of factors: all that the verbs know of a model."""
 
-from functools import cached_property
 from typing import Any, final
 
 import jax
@@ -10,6 +9,7 @@ from pgmjax.contraction.segments import Segments
 from pgmjax.contraction.tables import Stack, Tables
 from pgmjax.core.arrays import Array, as_floats, constant
 from pgmjax.core.errors import ModelError
+from pgmjax.core.lazy import lazy
 from pgmjax.factors.block import Block
 from pgmjax.factors.checks import check_precision, check_range
 from pgmjax.inference.structure import Structure
@@ -27,7 +27,7 @@ class Product:
     def __reduce__(self) -> tuple[Any, ...]:
         return Product, (self.structure, self.blocks, self.checked)
 
-    @cached_property
+    @lazy
     def concrete(self) -> Tables:
         """The tables, in float64."""
         return Tables.of(self._stacks())

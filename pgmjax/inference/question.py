@@ -87,10 +87,13 @@ class Question:
     def ask(self, task: Task, noise: Array | None = None) -> Result:
         """Contract the network."""
         log_total, values = contract(self.shape.network, self.tables, task, self.codes, noise)
-        if self.evidence.invalid is not None:
-            log_total = log_total * self.xp.where(self.evidence.invalid, np.nan, 1) + self.xp.where(
-                self.evidence.invalid, np.nan, 0
-            )
+        # A factor of NaN marks the derivative as well as the value.
+        for invalid in (
+            self.evidence.invalid,
+            self.xp.isnan(self.tables.entries[:1]) if self.product.tracers else None,
+        ):
+            if invalid is not None:
+                log_total = log_total * self.xp.where(invalid, np.nan, 1).astype(log_total.dtype)
         return Result(log_total, values)
 
     def known(self, variables: Iterable[int]) -> dict[int, Array]:

@@ -1,7 +1,6 @@
 """Which tensors a model is made of, and which of them a question needs."""
 
 from collections.abc import Iterable
-from functools import cached_property
 from itertools import chain
 from typing import Any, final
 
@@ -9,6 +8,7 @@ import numpy as np
 
 from pgmjax.contraction.network import Indices
 from pgmjax.core.domain import Domain
+from pgmjax.core.lazy import lazy
 from pgmjax.factors.block import Form
 
 
@@ -27,29 +27,29 @@ class Structure:
     def __hash__(self) -> int:
         return self._hash
 
-    @cached_property
+    @lazy
     def _hash(self) -> int:
         return hash((self.domain.sizes, self.forms))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Structure, (self.domain, self.forms)
 
-    @cached_property
+    @lazy
     def factor_scopes(self) -> list[Indices]:
         """The variables of each factor."""
         return [scope for form in self.forms for scope in form.scopes]
 
-    @cached_property
+    @lazy
     def lone(self) -> list[int]:
         """The variables that are in no factor."""
         return sorted(set(range(len(self.domain))).difference(chain.from_iterable(self.factor_scopes)))
 
-    @cached_property
+    @lazy
     def scopes(self) -> list[Indices]:
         """The variables of each tensor."""
         return self.factor_scopes + [(variable,) for variable in self.lone]
 
-    @cached_property
+    @lazy
     def tables(self) -> list[int]:
         """The table that each tensor reads, and last the number of tables."""
         tables: list[int] = []
@@ -59,13 +59,13 @@ class Structure:
             count += form.length if form.stacked else 1
         return [*tables, *range(count, count + len(self.lone) + 1)]
 
-    @cached_property
+    @lazy
     def owners(self) -> dict[int, int]:
         """The tensor that is normalised over each variable, for those that have one."""
         conditional = [form.conditional for form in self.forms for _ in range(form.length)]
         return {scope[-1]: at for at, scope in enumerate(self.factor_scopes) if conditional[at]}
 
-    @cached_property
+    @lazy
     def normalised(self) -> bool:
         """Whether the product sums to 1 by construction."""
         return len(self.owners) == len(self.scopes)
@@ -94,6 +94,6 @@ class Structure:
         block = int(np.searchsorted(self._ends, number, side="right"))
         return block, number - int(self._ends[block]) + self.forms[block].length
 
-    @cached_property
+    @lazy
     def _ends(self) -> np.ndarray[Any, Any]:
         return np.cumsum([form.length for form in self.forms])

@@ -1,0 +1,28 @@
+"""Measures pgmjax beside its peers, checks that the answers agree, and prints the ratios as Markdown."""
+
+import argparse
+import sys
+
+import pgmjax as pj
+from bench import exact, graph
+from bench.networks import NAMES
+
+PARTS = {
+    "questions": exact.questions,
+    "rows": exact.rows,
+    "plain": exact.plain,
+    "auto": exact.auto,
+    "loading": exact.loading,
+    "graph": lambda _: not graph.main(),
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}; by default all")
+    parser.add_argument("--networks", nargs="+", default=NAMES, metavar="NAME")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.parts).difference(PARTS):
+        parser.error(f"no such part: {', '.join(unknown)}")
+    with pj.options(progress=False):
+        met = [PARTS[part](arguments.networks) for part in arguments.parts or PARTS]
+    sys.exit(0 if all(met) else 1)

@@ -1,0 +1,146 @@
+"""Exact inference on real networks with every leaf observed, in float64."""
+
+import gzip
+import tempfile
+from pathlib import Path
+
+import jax
+import numpy as np
+import pyagrum as gum
+
+import pgmjax as pj
+from bench.networks import fresh, leaf_cases, path_of
+from bench.peer import pyagrum_times
+from bench.plain import plain_marginals
+from bench.timing import best, duration, forget, header, row, timed, verdict
+from pgmjax.contraction.plan import PLANS
+
+
+def all_marginals(model, given):
+    return [factor.values for factor in model.marginals(given).values()]
+
+
+def check(ours, theirs):
+    for mine, other in zip(ours, theirs, strict=True):
+        np.testing.assert_allclose(mine, other, atol=1e-9)
+
+
+def rows_for(name):
+    """About a second's work, within 100 to 100,000 rows."""
+    flops = fresh(name).plan(leaf_cases(name, 10)).flops / 10
+    return int(np.clip(10 ** np.floor(np.log10(5e9 / flops)), 100, 100_000))
+
+
+def questions(names):
+    """Planning and all marginals for one case, and then for others on the same variables."""
+    header("One question", "network", "first", "pyAgrum", "ratio", "next", "pyAgrum", "ratio")
+    ratios = []
+    for name in names:
+        cases, peer = leaf_cases(name, 10).to_dict("records"), pyagrum_times(name)
+
+        def measure(name=name, cases=cases):
+            model = fresh(name)
+            PLANS.clear()
+            first = timed(all_marginals, model, cases[0])[0]
+            return first, sum(timed(all_marginals, model, case)[0] for case in cases[1:]) / 9
+
+        first, later = best(measure)
+        if peer is None:
+            row(name, duration(first), "fails", "", duration(later), "fails", "")
+            continue
+        check(all_marginals(fresh(name), cases[0]), peer[2])
+        ratios.append((peer[0] / first, peer[1] / later))
+        cells = [
+            (duration(ours), duration(theirs), f"{theirs / ours:.1f}x")
+            for ours, theirs in zip((first, later), peer)
+        ]
+        row(name, *cells[0], *cells[1])
+    firsts, laters = zip(*ratios)
+    return verdict("First question", firsts, 2, 0.5) & verdict("Next question", laters, 4)
+
+
+def rows(names):
+    """All marginals for a DataFrame of strings, with default settings, once the time has stopped falling."""
+    header("Many rows, warm, time a row", "network", "rows", "pgmjax", "pyAgrum", "ratio")
+    ratios = []
+    for name in names:
+        count, model, peer = rows_for(name), fresh(name), pyagrum_times(name)
+        frame = leaf_cases(name, count)
+        (seconds,) = best(lambda model=model, frame=frame: timed(all_marginals, model, frame)[:1], 4)
+        if peer is None:
+            row(name, f"{count:,}", duration(seconds / count), "fails", "")
+            continue
+        check([table[0] for table in all_marginals(model, leaf_cases(name, 10))], peer[2])
+        check(
+            [table[-1] for table in all_marginals(model, frame)], all_marginals(model, dict(frame.iloc[-1]))
+        )
+        ratios.append(peer[1] * count / seconds)
+        row(name, f"{count:,}", duration(seconds / count), duration(peer[1]), f"{ratios[-1]:.0f}x")
+    return verdict("Many rows", ratios, 100, 15)
+
+
+def auto(names):
+    """Each executor from cold: planning and compiling are counted."""
+    header("Choice of executor, cold", "network", "rows", "numpy", "jax", "auto", "auto over the better")
+    ratios = []
+    for name in names:
+        for count in 1, 100, 10_000:
+            frame, seconds, answers = leaf_cases(name, count), {}, {}
+            for executor in "numpy", "jax", "auto":
+
+                def measure(name=name, frame=frame, executor=executor, answers=answers):
+                    model = fresh(name)
+                    forget()
+                    with pj.options(executor=executor):
+                        taken, answers[executor] = timed(all_marginals, model, frame)
+                    return (taken,)
+
+                (seconds[executor],) = best(measure, 0.2)
+                check(answers[executor], answers["numpy"])
+            ratios.append(min(seconds["numpy"], seconds["jax"]) / seconds["auto"])
+            row(name, f"{count:,}", *map(duration, seconds.values()), f"{1 / ratios[-1]:.2f}")
+    return verdict("The better executor over auto", ratios, floor=1 / 1.5)
+
+
+def plain(names):
+    """The unobserved variables' marginals from `Cases`. Compile time is a first call less a warm one."""
+    header("Against plain JAX", "network", "a row", "plain", "ratio", "compiling", "plain", "ratio")
+    ratios = []
+    for name in names:
+        model, count = fresh(name), min(rows_for(name), 10_000)
+        cases = model.encode(leaf_cases(name, count))
+        hidden = [variable for variable in model.variables if variable not in cases.variables]
+        forget()
+        with jax.enable_x64():
+            run, codes, read = plain_marginals(model, cases, hidden)
+
+            def theirs(run=run, codes=codes):
+                return [jax.block_until_ready(run(part)) for part in codes]
+
+            def ours(model=model, cases=cases, hidden=hidden):
+                with pj.options(executor="jax"):
+                    return [factor.values for factor in model.marginals(cases, variables=hidden).values()]
+
+            (our_first, answers), (their_first, expected) = timed(ours), timed(theirs)
+            check(answers, read(expected))
+            warm = best(lambda ours=ours, theirs=theirs: (timed(ours)[0], timed(theirs)[0]), 1)
+        compiling = our_first - warm[0], their_first - warm[1]
+        ratios.append((warm[1] / warm[0], compiling[1] / compiling[0]))
+        speed, compiles = (f"{ratio:.1f}x" for ratio in ratios[-1])
+        row(name, *[duration(each / count) for each in warm], speed, *map(duration, compiling), compiles)
+    speeds, compiles = zip(*ratios)
+    return verdict("Warm", speeds, 1.5) & verdict("Compiling", compiles, 3)
+
+
+def loading(_):
+    header("Loading munin.bif", "pgmjax", "pyAgrum", "ratio")
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "munin.bif")
+        path.write_bytes(gzip.decompress(path_of("munin").read_bytes()))
+        ours, theirs = best(lambda: (timed(pj.load, path)[0], timed(gum.loadBN, str(path))[0]), 2)
+        model, peer = pj.load(path), gum.loadBN(str(path))
+    for cpd in model.factors:
+        table = peer.cpt(cpd.child).reorganize(list(reversed(cpd.scope)))
+        np.testing.assert_allclose(cpd.values, table.toarray(), atol=1e-5)
+    row(duration(ours), duration(theirs), f"{theirs / ours:.1f}x")
+    return verdict("Loading", [theirs / ours], 1)
