@@ -6,6 +6,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from pgmjax.core.arrays import Array
+from pgmjax.core.domain import Domain
 from pgmjax.core.errors import ModelError, listing
 from pgmjax.core.labels import States, checked_states
 from pgmjax.core.names import Name, Names
@@ -29,8 +30,10 @@ def merged_states(
     """Each variable's labels, if anything declares them, and size. The order in `states` comes first."""
     known: dict[Name, tuple[States | None, int]] = {}
     source: dict[Name, Scoped] = {}
+    checked = isinstance(states, Domain)
     for name, given in states.items():
-        labels = checked_states(name, given)
+        # A domain has been checked, and a grid's is large.
+        labels = given if checked else checked_states(name, given)
         known[name] = labels, len(labels)
     for table in tables:
         for name, mine, size in zip(table.scope, table.declared, table.sizes):

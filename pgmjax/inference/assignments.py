@@ -64,14 +64,11 @@ def most_probable(product: Product, evidence: Evidence, variables: Indices) -> M
 
 def sample(product: Product, evidence: Evidence, draws: int, seed: Any) -> Cases:
     """Exact draws: what bears on the evidence from its contraction, then the barren rest from parents to children."""
-    if isinstance(draws, bool) or not isinstance(draws, Integral) or draws < 0:
-        raise EvidenceError(f"n must be a whole number of draws, not {draws!r}")
     structure, variables = product.structure, tuple(range(len(product.domain)))
     needed = structure.needed(evidence.variables)
     relevant = tuple(sorted(set().union(*[structure.scopes[tensor] for tensor in needed])))
     question = Question(product, evidence, relevant, is_traced(seed))
-    check_result_fits(2 * len(variables) * draws * question.rows)
-    noise = _noise(seed, (len(variables), int(draws), question.rows), question.dtype)
+    noise = noise_for(seed, len(variables), draws, question.rows, question.dtype)
     log_total, states = question.ask(Task("sample", question.shape.unknown), noise)
     impossible = question.impossible(log_total)
     columns = question.known(relevant) | dict(zip(question.shape.unknown, states))
@@ -98,8 +95,12 @@ def _barren(question: Question, relevant: set[int]) -> Iterator[tuple[int, Array
             yield variable, running_sums(weights.reshape(-1, structure.domain.sizes[variable]).T)
 
 
-def _noise(seed: Any, shape: tuple[int, ...], traced_dtype: Any) -> Array:
+def noise_for(seed: Any, variables: int, draws: int, rows: int, traced_dtype: Any) -> Array:
     """Uniform on (0, 1], all drawn first, so that neither tiles nor the executor change what a seed gives."""
+    if isinstance(draws, bool) or not isinstance(draws, Integral) or draws < 0:
+        raise EvidenceError(f"n must be a whole number of draws, not {draws!r}")
+    check_result_fits(2 * variables * draws * rows)
+    shape = (variables, int(draws), rows)
     is_integer = isinstance(seed, Integral) or (
         np.shape(seed) == () and jax.numpy.issubdtype(_dtype(seed), np.integer)
     )

@@ -13,6 +13,7 @@ from pgmjax.contraction.plan import PLANS
 from pgmjax.contraction.results import Result
 from pgmjax.contraction.tables import Stack, Tables
 from pgmjax.core.arrays import Array, namespace
+from pgmjax.core.domain import Domain
 from pgmjax.core.errors import ImpossibleEvidence, ImpossibleRowsWarning, listing
 from pgmjax.core.labels import GAP
 from pgmjax.inference.evidence import Evidence
@@ -112,21 +113,7 @@ class Question:
             return ~possible
         if possible.all():
             return None
-        evidence = self.evidence
-        if evidence.shape:
-            rows = np.flatnonzero(~possible.reshape(evidence.shape[0], -1).all(1))
-            names = listing(rows if evidence.index is None else evidence.index[rows])
-            message = (
-                f"the evidence has probability zero in {len(rows):,} of {evidence.shape[0]:,} rows: {names}"
-            )
-            warnings.warn(message, ImpossibleRowsWarning, stacklevel=4)
-        elif raises:
-            given = evidence.describe(self.product.domain)
-            raise ImpossibleEvidence(
-                f"the evidence has probability zero: {given}"
-                if given
-                else "every joint state has weight zero, so Z = 0"
-            )
+        report_impossible(possible, self.evidence, self.product.domain, raises)
         return ~possible
 
     def per_row(self, numbers: Array) -> Array:
@@ -134,6 +121,22 @@ class Question:
         if self.traced or self.evidence.shape:
             return numbers.reshape(self.evidence.shape)
         return float(numbers[0])
+
+
+def report_impossible(possible: Array, evidence: Evidence, domain: Domain, raises: bool) -> None:
+    """Warn of the rows that are not `possible`, or raise for a single case."""
+    if evidence.shape:
+        rows = np.flatnonzero(~possible.reshape(evidence.shape[0], -1).all(1))
+        names = listing(rows if evidence.index is None else evidence.index[rows])
+        message = f"the evidence has probability zero in {len(rows):,} of {evidence.shape[0]:,} rows: {names}"
+        warnings.warn(message, ImpossibleRowsWarning, stacklevel=5)
+    elif raises:
+        given = evidence.describe(domain)
+        raise ImpossibleEvidence(
+            f"the evidence has probability zero: {given}"
+            if given
+            else "every joint state has weight zero, so Z = 0"
+        )
 
 
 def _dtype_of(floats: list[Array]) -> Any:
