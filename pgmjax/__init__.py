@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from pgmjax import approximate as approximate
     from pgmjax import graph as graph
     from pgmjax import io as io
     from pgmjax.core.cases import Cases as Cases
@@ -20,28 +21,42 @@ if TYPE_CHECKING:
     from pgmjax.core.options import options as options
     from pgmjax.factors.block import FactorBlock as FactorBlock
     from pgmjax.factors.factor import Factor as Factor
+    from pgmjax.factors.features import Feature as Feature
     from pgmjax.factors.table_cpd import TableCPD as TableCPD
     from pgmjax.io import load as load
     from pgmjax.models.bayesian import BayesianNetwork as BayesianNetwork
+    from pgmjax.models.chain import chain as chain
+    from pgmjax.models.chain_graph import ChainGraph as ChainGraph
+    from pgmjax.models.crf import CRF as CRF
+    from pgmjax.models.grids import IsingGrid as IsingGrid
+    from pgmjax.models.grids import PottsGrid as PottsGrid
+    from pgmjax.models.log_linear import LogLinearModel as LogLinearModel
     from pgmjax.models.markov import MarkovNetwork as MarkovNetwork
 
 __version__ = "0.1.0"
 
-_PACKAGES = ("graph", "io")
+_PACKAGES = ("approximate", "graph", "io")
 _HOMES = {
     "BayesianNetwork": "models.bayesian",
+    "CRF": "models.crf",
     "Cases": "core.cases",
+    "ChainGraph": "models.chain_graph",
     "Error": "core.errors",
     "EvidenceError": "core.errors",
     "Factor": "factors.factor",
     "FactorBlock": "factors.block",
+    "Feature": "factors.features",
     "FormatError": "core.errors",
     "ImpossibleEvidence": "core.errors",
     "ImpossibleRowsWarning": "core.errors",
+    "IsingGrid": "models.grids",
+    "LogLinearModel": "models.log_linear",
     "MarkovNetwork": "models.markov",
     "ModelError": "core.errors",
+    "PottsGrid": "models.grids",
     "TableCPD": "factors.table_cpd",
     "TooLarge": "core.errors",
+    "chain": "models.chain",
     "load": "io",
     "options": "core.options",
 }

@@ -1,0 +1,70 @@
+"""Recurrences through time: a Python loop in NumPy, one `lax.scan` in JAX, and the choice between them."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pgmjax.core.arrays import Array, is_traced, namespace, unshared
+from pgmjax.core.options import current_options
+
+# Seconds: for NumPy to start the operations of one step, for it to do one term, and to compile a scan.
+_STEP, _TERM, _COMPILING = 25e-6, 3e-9, 0.4
+
+
+def scan(step: Callable[..., Array], first: Array, *inputs: Array) -> Array:
+    """`first` and each `step(previous, *inputs at that time)`, stacked.
+
+    Time is the first axis of each input. The first input has every step; another may have one for all.
+    """
+    xp, steps = namespace(first, *inputs), len(inputs[0])
+    if not steps:
+        return first[None]
+    if xp is np:
+        found = np.empty((steps + 1, *first.shape), first.dtype)
+        found[0] = first
+        for t, now in enumerate(zip(*[np.broadcast_to(x, (steps, *x.shape[1:])) for x in inputs])):
+            found[t + 1] = step(found[t], *now)
+        return found
+
+    def advance(previous: Array, varying: list[Array | None]) -> tuple[Array, Array]:
+        return step(previous, *[x[0] if now is None else now for x, now in zip(inputs, varying)]), previous
+
+    last, others = jax.lax.scan(advance, first, [x if len(x) == steps else None for x in inputs])
+    return jnp.concatenate([others, last[None]])
+
+
+def unless_any(failed: Array, attempt: Array, redo: Callable[[], Array]) -> Array:
+    """The attempt or, if any flag is set, the result of `redo`, which otherwise costs nothing."""
+    if namespace(failed) is np:
+        return redo() if failed.any() else attempt
+    from pgmjax.contraction.traced import _any as any_in_batch
+
+    return jax.lax.cond(any_in_batch(failed), jax.checkpoint(redo), lambda: attempt)  # type: ignore[attr-defined]
+
+
+def execute(function: Callable[..., Any], *arrays: Any, static: Any = None, steps: int, terms: int) -> Any:
+    """Call a function that scans `steps` times over `terms` terms each, on the executor that suits it.
+
+    Concrete floats are cast to the dtype of the options, and give NumPy results. `static`, if there is
+    one, is hashable and is passed last.
+    """
+    fixed = () if static is None else (static,)
+    compiled = _compiled(function, static_argnums=(len(arrays),) * len(fixed))
+    options = current_options()
+    if is_traced(arrays):
+        return compiled(*jax.tree.map(unshared, arrays), *fixed)
+    arrays = jax.tree.map(lambda a: a.astype(options.dtype) if a.dtype.kind == "f" else a, arrays)
+    small = steps * (_STEP + terms * _TERM) < _COMPILING
+    if options.executor == "numpy" or (options.executor == "auto" and small):
+        with np.errstate(all="ignore"):
+            return function(*arrays, *fixed)
+    device = options.devices[0] if options.devices else None
+    with jax.enable_x64(True), jax.ensure_compile_time_eval(), jax.default_device(device):
+        return jax.tree.map(np.asarray, compiled(*arrays, *fixed))
+
+
+_compiled = cache(jax.jit)

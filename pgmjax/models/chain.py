@@ -1,0 +1,164 @@
+"""A chain of variables with the same states, or a padded batch of them, answered by scans."""
+
+from typing import Any, final
+
+import jax
+import numpy as np
+
+from pgmjax.core.arrays import Array, is_traced
+from pgmjax.core.cases import Cases
+from pgmjax.core.errors import ModelError
+from pgmjax.factors.block import FactorBlock
+from pgmjax.factors.factor import Factor
+from pgmjax.inference import chain_verbs
+from pgmjax.inference.assignments import MostProbable
+from pgmjax.inference.chain_question import ChainQuestion, Scores
+from pgmjax.inference.chain_verbs import ChainMarginals
+from pgmjax.inference.evidence import gather
+from pgmjax.models.lowered import Lowered, check_entries, numbered_domain, real_array, shared_labels
+from pgmjax.models.markov import MarkovNetwork
+
+
+def chain(log_unary: Any, log_pairwise: Any, *, lengths: Any = None, states: Any = None) -> "Chain":
+    """The model on 0..T-1 with log-weight `Σ log_unary[t, y[t]] + Σ log_pairwise[y[t], y[t + 1]]`.
+
+    `log_unary` is (T, k), or (chains, T, k) for a batch, whose every result has a leading axis of
+    chains. `log_pairwise` is (k, k), (T - 1, k, k) or (chains, T - 1 or 1, k, k). Whatever lies past
+    a chain's entry in `lengths` is ignored. `states` is the k labels.
+
+    >>> chain([[0, 1], [0, 0], [3, 0]], [[2, 0], [0, 2]]).most_probable().assignment
+    {0: 0, 1: 0, 2: 0}
+    """
+    scores = _checked(log_unary, log_pairwise, lengths)
+    length, size = scores.unary.shape[-2:]
+    return Chain.tree_unflatten((numbered_domain(length, shared_labels(states, size)), None), scores)
+
+
+@final
+@jax.tree_util.register_pytree_node_class
+class Chain(Lowered):
+    """What `chain` returns. Its leaves are `log_unary`, `log_pairwise` and any `lengths`."""
+
+    __slots__ = ()
+
+    @property
+    def log_unary(self) -> Array:
+        """The scores of each position's states."""
+        return self._parameters[0]
+
+    @property
+    def log_pairwise(self) -> Array:
+        """The scores of each pair of consecutive states."""
+        return self._parameters[1]
+
+    @property
+    def lengths(self) -> Array | None:
+        """How many positions each chain has, if they are padded."""
+        return self._parameters[2]
+
+    def __repr__(self) -> str:
+        batch = "".join(f"{size:,} x " for size in np.shape(self.log_unary)[:-2])
+        return f"<Chain: {batch}{len(self._domain):,} positions, {self._domain.sizes[0]:,} states>"
+
+    def row(self, at: int) -> "Chain":
+        """One chain of a batch, without its padding unless `lengths` is traced."""
+        unary, pairwise, lengths = _checked(*self._parameters)
+        if unary.ndim == 2 or not -len(unary) <= at < len(unary):
+            raise ModelError(f"{self!r} has no row {at}")
+        unary, pairwise = unary[at], pairwise[at] if pairwise.ndim == 4 else pairwise
+        if lengths is None or is_traced(lengths) or not (length := lengths[at]):
+            return chain(
+                unary, pairwise, lengths=None if lengths is None else lengths[at], states=self.states[0]
+            )
+        pairwise = pairwise if pairwise.ndim == 2 else pairwise[: length - 1]
+        return chain(unary[:length], pairwise, states=self.states[0])
+
+    def log_partition(self, given: Any = None, *, likelihood: Any = None) -> Array:
+        """ln of the summed product with `given` fixed."""
+        return chain_verbs.log_partition(self._question(given, likelihood))
+
+    def log_prob(self, given: Any = None, *, likelihood: Any = None) -> Array:
+        """ln P(given)."""
+        return chain_verbs.log_prob(self._question(given, likelihood))
+
+    def query(self, variables: Any, given: Any = None, *, likelihood: Any = None) -> Factor:
+        """The joint posterior of one position or a list of them, with axes in that order."""
+        return chain_verbs.query(self._question(given, likelihood), self.states.numbered(variables))
+
+    def marginals(  # type: ignore[override]
+        self, given: Any = None, *, variables: Any = None, likelihood: Any = None
+    ) -> ChainMarginals:
+        """The posterior of each position. The result's `.stacked` is all of them in one array."""
+        asked = None if variables is None else self.states.numbered(variables)
+        return chain_verbs.marginals(self._question(given, likelihood), asked)
+
+    def most_probable(
+        self, given: Any = None, *, variables: Any = None, likelihood: Any = None
+    ) -> MostProbable:
+        """The best path, or the best states of `variables` once the rest are summed out."""
+        asked = None if variables is None else self.states.numbered(variables)
+        return chain_verbs.most_probable(self._question(given, likelihood), asked)
+
+    def sample(self, n: int, given: Any = None, *, seed: Any, likelihood: Any = None) -> Cases:
+        """`n` exact draws of the path. `seed` is an int or a JAX key."""
+        return chain_verbs.sample(self._question(given, likelihood, is_traced(seed)), n, seed)
+
+    def _question(self, given: Any, likelihood: Any, traced: bool = False) -> ChainQuestion:
+        unary, pairwise, lengths = _checked(*self._parameters)
+        if pairwise.ndim == 2 or not pairwise.shape[-3]:
+            pairwise = pairwise[None] if pairwise.ndim == 2 else np.zeros((1, *pairwise.shape[-2:]))
+        evidence = gather(self.states, given, likelihood)
+        return ChainQuestion(self.states, Scores(unary, pairwise, lengths), evidence, traced)
+
+    def _lower(self) -> MarkovNetwork:
+        if np.ndim(self.log_unary) > 2:
+            raise ModelError(f"{self!r} is several models, and only one is a network: take it with .row(i)")
+        question, steps = self._question(None, None), np.arange(len(self._domain))
+        unary, pairwise, linked = question.links
+        if question.padded:
+            pairwise = question.xp.where(linked[:, None, None], pairwise, 0)
+        blocks = [
+            FactorBlock(steps[:, None], log_values=question.marked(unary.reshape(-1)).reshape(len(steps), -1))
+        ]
+        if len(steps) > 1:
+            tables = pairwise[0, ..., 0] if len(pairwise) == 1 else pairwise[..., 0]
+            blocks.append(FactorBlock(np.stack([steps[:-1], steps[1:]], 1), log_values=tables))
+        return MarkovNetwork(blocks, self._domain)
+
+
+def _checked(log_unary: Any, log_pairwise: Any, lengths: Any) -> Scores:
+    """The scores as floats. What a trace hides is left for the question to mark."""
+    unary, pairwise = real_array(log_unary, "log_unary"), real_array(log_pairwise, "log_pairwise")
+    if unary.ndim not in (2, 3) or 0 in unary.shape[-2:]:
+        raise ModelError(
+            f"log_unary must be (positions, states) or (chains, positions, states), not {unary.shape}"
+        )
+    batch, (length, size) = unary.shape[:-2], unary.shape[-2:]
+    shapes = [(*rows, steps, size, size) for rows in ((), batch) for steps in (length - 1, 1)]
+    if pairwise.shape not in [(size, size), *shapes]:
+        raise ModelError(
+            f"log_pairwise has shape {pairwise.shape}, but log_unary of shape {unary.shape} calls for "
+            + " or ".join(map(str, dict.fromkeys([(size, size), *shapes[::2]])))
+        )
+    if lengths is not None:
+        lengths = _lengths(lengths, batch, length)
+    if not is_traced(lengths):
+        past = np.arange(length) >= np.broadcast_to(length if lengths is None else lengths, batch)[..., None]
+        unused = past[..., 1:] if pairwise.ndim == 4 else past[..., 1:].all(tuple(range(len(batch))))
+        if pairwise.shape[-3:-2] != (length - 1,):
+            unused = unused.all(-1, keepdims=pairwise.ndim > 2)
+        for scores, ignored, what in (unary, past, "log_unary"), (pairwise, unused, "log_pairwise"):
+            ignored = np.reshape(ignored, np.shape(ignored) + (1,) * (scores.ndim - np.ndim(ignored)))
+            check_entries(scores, (scores < np.inf) | ignored, what, "finite or -inf")
+    return Scores(unary, pairwise, lengths)
+
+
+def _lengths(given: Any, batch: tuple[int, ...], most: int) -> Array:
+    lengths = jax.numpy.asarray(given) if is_traced(given) else np.array(given)
+    if lengths.shape != batch or (lengths.size and lengths.dtype.kind not in "iu"):
+        raise ModelError(
+            f"lengths must be whole numbers of shape {batch}, one for each chain, "
+            f"not {lengths.dtype} of shape {lengths.shape}"
+        )
+    check_entries(lengths, (lengths >= 0) & (lengths <= most), "lengths", f"from 0 to {most}")
+    return lengths.astype(np.int32)
