@@ -104,10 +104,10 @@ def auto(names):
 
 def plain(names):
     """The unobserved variables' marginals from `Cases`. Compile time is a first call less a warm one."""
-    header("Against plain JAX", "network", "a row", "plain", "ratio", "compiling", "plain", "ratio")
+    header("Against plain JAX", "network", "rows", "a row", "plain", "ratio", "compiling", "plain", "ratio")
     ratios = []
     for name in names:
-        model, count = fresh(name), min(rows_for(name), 10_000)
+        model, count = fresh(name), rows_for(name)
         cases = model.encode(leaf_cases(name, count))
         hidden = [variable for variable in model.variables if variable not in cases.variables]
         forget()
@@ -127,7 +127,14 @@ def plain(names):
         compiling = our_first - warm[0], their_first - warm[1]
         ratios.append((warm[1] / warm[0], compiling[1] / compiling[0]))
         speed, compiles = (f"{ratio:.1f}x" for ratio in ratios[-1])
-        row(name, *[duration(each / count) for each in warm], speed, *map(duration, compiling), compiles)
+        row(
+            name,
+            f"{count:,}",
+            *[duration(each / count) for each in warm],
+            speed,
+            *map(duration, compiling),
+            compiles,
+        )
     speeds, compiles = zip(*ratios)
     return verdict("Warm", speeds, 1.5) & verdict("Compiling", compiles, 3)
 

@@ -24,7 +24,9 @@ def plain_marginals(model, cases, variables):
     question = Question(model._product, gather(model.states, cases, None), model.states.numbered(variables))
     network, task = question.shape.network, Task("marginals", question.shape.unknown)
     plan, tables, simplified = prepare(network, question.tables, task, question.codes, current_options())
-    size = next(size for size in (len(cases), 1000, 500, 100, 20, 1) if size * plan.entries <= _ENTRIES)
+    size = next(
+        size for size in (len(cases), 10_000, 1000, 500, 100, 20, 1) if size * plan.entries <= _ENTRIES
+    )
 
     def read(parts):
         result = Result(

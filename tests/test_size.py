@@ -51,6 +51,23 @@ def test_large_steps(executor, seed):
         check_many_cases(rng, model, 18 if seed % 4 == 0 else 2)
 
 
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("executor", ["numpy", "jax"])
+def test_wide_steps_where_only_some_tensors_differ_by_row(executor, seed):
+    """Wide tables in shuffled order meet with many indices in common, and far from the evidence."""
+    rng = np.random.default_rng(seed)
+    scopes = [rng.permutation(14)[: rng.integers(8, 12)].tolist() for _ in range(6)]
+    scopes.append([*rng.permutation(14)[:6].tolist(), 14])
+    model = pj.MarkovNetwork([pj.Factor(scope, rng.random([2] * len(scope))) for scope in scopes])
+    expected = [[brute.posterior(model, [name], {14: code}) for code in (0, 1)] for name in model.variables]
+    codes = np.arange(40) % 2
+    with pj.options(executor=executor):
+        marginals = model.marginals(pj.Cases([14], codes[:, None]))
+    assert_allclose(
+        [factor.values for factor in marginals.values()], np.array(expected)[:, codes], rtol=1e-10
+    )
+
+
 @pytest.mark.parametrize(("executor", "seed"), [*[("numpy", seed) for seed in range(20)], ("jax", 20)])
 def test_slices_give_the_same_answers(executor, seed):
     rng, model = dense_model(seed, 7, (3,), 0.05, 1)

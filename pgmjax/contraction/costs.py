@@ -62,7 +62,7 @@ def jax_tile(program: Program, rows: int, most: int, device: Any) -> int:
     """A tile that stays in a CPU's cache, or fills an accelerator. Few rows are padded to few sizes."""
     entries = row_entries(program)
     tile = (
-        min(2**20 / entries, 128 if program.steps else 4096) if device.platform == "cpu" else 2**26 / entries
+        min(2**21 / entries, 128 if program.steps else 4096) if device.platform == "cpu" else 2**26 / entries
     )
     return min(_power_of_two(min(tile, most)), 16 ** -(-(rows - 1).bit_length() // 4))
 
@@ -72,7 +72,7 @@ def jax_seconds(program: Program, rows: int, device: Any, workers: int) -> float
     small = SMALL_IN_LOGS if in_logs(program) else SMALL
     looped = sum(flops for flops in program.flops if flops <= small)
     dense = sum(program.flops) - looped
-    row = (looped * 1.0 + dense * (2 if in_logs(program) else 0.08) + sum(program.volumes) * 0.8) * _NANO
+    row = (looped * 1.0 + dense * (2 if in_logs(program) else 0.12) + sum(program.volumes) * 0.9) * _NANO
     speed = min(workers, max(1, rows * row / 0.005)) if device.platform == "cpu" else 50 * workers
     return 400 * _MICRO + rows * row / speed
 

@@ -1,6 +1,5 @@
 """Runs a program on concrete numbers as compiled JAX code, a batch of tiles at a call."""
 
-from collections.abc import Sequence
 from threading import Lock
 from typing import Any, final
 
@@ -15,22 +14,6 @@ from pgmjax.contraction.results import Result
 from pgmjax.contraction.tables import Tables
 from pgmjax.core.arrays import Array
 
-# What a traced table's entries are assumed to span.
-_USUAL_BITS = 8
-
-
-def loads_of(
-    program: Program, tables: Tables | None, dtype: np.dtype[Any], in_logs: bool
-) -> tuple[float, ...]:
-    """The part of the dtype's range that each input spans, rounded so that similar tables compile once."""
-    if in_logs:
-        # Nothing underflows there, but float32 loses precision as the logarithms grow.
-        return (0.0 if dtype.itemsize == 8 else 0.02,) * len(program.inputs)
-    bits = [
-        _USUAL_BITS if tables is None else tables.depths[program.network.tables[t]] for t in program.inputs
-    ]
-    return tuple((2 ** np.ceil(np.log2(np.clip(bits, 4, 1024))) / -np.finfo(dtype).minexp).tolist())
-
 
 @final
 class JaxExecutor:
@@ -40,9 +23,9 @@ class JaxExecutor:
     """
 
     def __init__(
-        self, program: Program, tables: Tables, loads: Sequence[float], in_logs: bool, tile: int, tiles: int
+        self, program: Program, tables: Tables, rescaled: frozenset[int], in_logs: bool, tile: int, tiles: int
     ) -> None:
-        self.lowered, self.in_logs = JaxProgram(program, loads, in_logs), in_logs
+        self.lowered, self.in_logs = JaxProgram(program, rescaled, in_logs, tile), in_logs
         self.scalars = Operands(program.network, program.scalars)
         self.tile, self.tiles, self._sizes = tile, tiles, tables.holding(None)
         self._compiled: dict[Any, tuple[Any, Places]] = {}

@@ -1,8 +1,6 @@
 """A program as one JAX function of a tile of rows: a loop of small steps, the large ones, and another loop."""
 
-import os
 from collections import Counter
-from collections.abc import Sequence
 from typing import NamedTuple, final
 
 import jax
@@ -18,12 +16,12 @@ from pgmjax.contraction.operands import Operands
 from pgmjax.contraction.program import ONE, Program
 from pgmjax.contraction.rescaling import Rescaled
 from pgmjax.contraction.results import Result, normalised
-from pgmjax.contraction.scan import Buffer, Loop, run_loop, take
+from pgmjax.contraction.scan import Buffer, Loop, best_width, run_loop, take
 from pgmjax.contraction.segments import Segments
 from pgmjax.core.arrays import Array, constant
 
 # Steps of up to this many multiply-adds go in the loops. In logarithms a dense step gains less.
-SMALL, SMALL_IN_LOGS = int(os.environ.get("T", 512)), 8192
+SMALL, SMALL_IN_LOGS = 768, 8192
 
 
 class Places(NamedTuple):
@@ -48,14 +46,18 @@ class Inputs(NamedTuple):
 class JaxProgram:
     """With `looped=False` every step is dense: slow to compile, but quick to differentiate in reverse."""
 
-    def __init__(self, program: Program, loads: Sequence[float], in_logs: bool, looped: bool = True) -> None:
+    def __init__(
+        self, program: Program, rescaled: frozenset[int], in_logs: bool, rows: int, looped: bool = True
+    ) -> None:
         self.program, self.sizes = program, program.network.sizes
         self.arithmetic: Arithmetic = Logs if in_logs else Values
         self.inputs = Operands(program.network, program.inputs)
-        self.steps = steps = Rescaled(program, loads)
+        self.steps = steps = Rescaled(program, rescaled)
         before, self.dense, after = steps.split(0 if not looped else SMALL_IN_LOGS if in_logs else SMALL)
         # A dense step's layouts. The buffer keeps the order of `steps.indices`, with rows last.
-        self.layouts = layouts = [(ROWS,) * rows + each for rows, each in zip(steps.batched, steps.indices)]
+        self.layouts = layouts = [
+            (ROWS,) * batched + each for batched, each in zip(steps.batched, steps.indices)
+        ]
         for op in self.dense:
             layouts[op.out] = result_layout(layouts[op.a], layouts[op.b], steps.indices[op.out])
         # What is read from the buffer at the end, each over the indices that it is spread over.
@@ -67,13 +69,14 @@ class JaxProgram:
         buffered = {t for op in before + after for t in (op.a, op.b)}.union(tensor for tensor, _ in wanted)
         gathered = [tensor for tensor in range(1, len(program.inputs) + 1) if tensor in buffered]
         self.stored = [op.out for op in self.dense if op.out in buffered]
-        self.buffer = buffer = Buffer(self.sizes)
+        self.buffer = buffer = Buffer(self.sizes, rows)
         for tensor in gathered:
             buffer.reserve(tensor, steps.volumes[tensor])
-        first = buffer.loop(before, steps.indices) if before else None
+        width = best_width(before + after, steps.volumes, in_logs)
+        first = buffer.loop(before, steps.indices, width) if before else None
         for tensor in self.stored:
             buffer.reserve(tensor, steps.volumes[tensor])
-        second = buffer.loop(after, steps.indices) if after else None
+        second = buffer.loop(after, steps.indices, width) if after else None
         self.places = Places(
             joined([np.full(steps.volumes[tensor], tensor - 1) for tensor in gathered]),
             joined([self.inputs.entries[tensor - 1] for tensor in gathered]),
@@ -92,7 +95,7 @@ class JaxProgram:
         """
         program, steps, arithmetic = self.program, self.steps, self.arithmetic
         (flat, starts, floors), rows = inputs, inputs.starts.shape[1]
-        buffer = self.buffer.new(arithmetic, rows, flat.dtype)
+        buffer = self.buffer.new(arithmetic, flat.dtype)
         if len(places.input_owners):
             gathered = take(flat, take(starts, places.input_owners) + places.input_entries[:, None])
             buffer = jax.lax.dynamic_update_slice_in_dim(buffer, gathered, 2, 0)

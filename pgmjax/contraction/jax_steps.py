@@ -16,9 +16,9 @@ _MOST_TERMS = 2**21
 
 
 def result_layout(a: Indices, b: Indices, kept: Indices) -> Indices:
-    """The order in which a step leaves its result, so that nothing is transposed twice."""
+    """The order in which a step leaves its result. If only one operand has rows, it should be the first."""
     roles = pairing(a, b, (*kept, ROWS))
-    return roles.batch + (roles.right + roles.left if ROWS in roles.right else roles.left + roles.right)
+    return roles.batch + roles.left + roles.right
 
 
 def dense_step(
@@ -32,8 +32,6 @@ def dense_step(
     arithmetic: Arithmetic,
 ) -> Array:
     """The step on tensors laid out as `a` and `b`. Its result is laid out as `out`, from `result_layout`."""
-    if ROWS in b and ROWS not in a:
-        x, y, a, b = y, x, b, a
     roles = pairing(a, b, out)
 
     def total(array: Array) -> Array:

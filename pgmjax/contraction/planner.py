@@ -16,16 +16,18 @@ import opt_einsum
 from opt_einsum.paths import PathOptimizer, ssa_to_linear
 
 from pgmjax.contraction.network import Indices, volume
-from pgmjax.contraction.subtrees import Path, Tree, pairs_of
+from pgmjax.contraction.subtrees import Path, Tree, best_tree, pairs_of
 from pgmjax.core.errors import Error, TooLarge
 from pgmjax.graph.elimination import Elimination, Heuristic, adjacency_of, eliminate
 
 # No amount of searching brings a first attempt this costly within reach.
 _HOPELESS = 2**100
 _OUT_OF_REACH = 2**48
-# The search is limited to the time of about this many multiply-adds: a few seconds.
-_MOST_SEARCH = 2**33
+# The search is limited to the time of about this many multiply-adds: some fifteen seconds.
+_MOST_SEARCH = 2**34
 _SEARCH_FOR_MANY_ROWS = 2**29
+# How many of the best orders are kept as starting points for the exact search.
+_STARTS = 12
 
 
 class Order(NamedTuple):
@@ -115,21 +117,22 @@ def find_order(
         return Order(None, best.cost, max(map(len, best.neighbours)))
 
     budget = partial(_budget, runs=runs)
-    spent = 0
+    found, spent = [best], 0.0
     for tries, (heuristic, seed) in enumerate(_attempts()):
         spent += _search_time(best)
         out_of_reach = tries > 3 and best.cost > _OUT_OF_REACH
-        if spent > budget(best.cost) * (1 if tries == 0 else 0.25) or out_of_reach:
+        if spent > budget(best.cost) * (1 if tries == 0 else 0.2) or out_of_reach:
             break
-        attempt = eliminate(adjacency, sizes, heuristic, stages=stages, seed=seed, limit=best.cost - 1)
+        attempt = eliminate(adjacency, sizes, heuristic, stages=stages, seed=seed, limit=16 * best.cost)
         if attempt.finished:
-            best = attempt
-    path = _buckets(scopes, sizes, best.order)
+            found = sorted([*found, attempt], key=lambda elimination: elimination.cost)[:_STARTS]
+            best = found[0]
+    paths = (_buckets(scopes, sizes, elimination.order) for elimination in found)
     # Rearranging a subtree could put a late index before an early one.
     if not all(stages) and budget(best.cost) >= Tree.ONE_SEARCH and best.cost <= _OUT_OF_REACH:
-        tree = Tree(scopes, sizes, kept, path)
-        tree.improve(budget)
-        path = tree.path()
+        path = best_tree((Tree(scopes, sizes, kept, path) for path in paths), budget).path()
+    else:
+        path = next(paths)
     return Order(path, best.cost, max(map(len, best.neighbours), default=0), _search_time(best))
 
 

@@ -1,15 +1,48 @@
 """A program with rescaling written in as more steps, for JAX, which cannot decide it as it goes."""
 
-from collections.abc import Sequence
-from typing import Literal, NamedTuple, TypeAlias, final
+from typing import Any, Literal, NamedTuple, TypeAlias, final
+
+import numpy as np
 
 from pgmjax.contraction.network import Indices
 from pgmjax.contraction.program import ONE, Program
+from pgmjax.contraction.tables import Tables
 
 Kind: TypeAlias = Literal["sum", "max", "invert"]
 
-# The part of the dtype's range that one operand may use, and that a rescaled one is assumed to.
-_MOST, _RESCALED = 0.4, 0.1
+# The part of the dtype's range that a product is planned to use, and that a rescaled tensor is assumed to.
+_MOST, _RESCALED = 0.75, 0.12
+# What a traced table's entries are assumed to span.
+_USUAL_BITS = 10
+
+
+def to_rescale(
+    program: Program, tables: Tables | None, dtype: np.dtype[Any], in_logs: bool
+) -> frozenset[int]:
+    """The tensors to bring back to a sum of about 1, because their entries may have sunk too far.
+
+    This only decides how often the fast path holds: underflow is detected wherever it happens.
+    """
+    if in_logs:
+        # Nothing underflows there, but float32 loses precision as the logarithms grow.
+        loads = [0.0 if dtype.itemsize == 8 else 0.03] * len(program.inputs)
+    else:
+        bits = [
+            _USUAL_BITS if tables is None else tables.depths[program.network.tables[t]]
+            for t in program.inputs
+        ]
+        # At least a bit each, since sums make entries grow too.
+        loads = [(min(each, 1024) + 1) / -int(np.finfo(dtype).minexp) for each in bits]
+    if sum(loads) < (0.95 if tables is not None else _MOST):
+        return frozenset()
+    loads, chosen = [0, *loads], set()
+    for _, a, b in program.steps:
+        for tensor in sorted((a, b), key=program.volumes.__getitem__):
+            if loads[a] + loads[b] > _MOST and loads[tensor] > 2 * _RESCALED and tensor > len(program.inputs):
+                chosen.add(tensor)
+                loads[tensor] = _RESCALED
+        loads.append(loads[a] + loads[b])
+    return frozenset(chosen)
 
 
 class Operation(NamedTuple):
@@ -24,25 +57,19 @@ class Operation(NamedTuple):
 
 @final
 class Rescaled:
-    """Brings a tensor back to a sum of about 1 whenever its entries may have sunk too far.
+    """The steps, with some results rescaled. The total is the product of the roots over that of `scales`."""
 
-    `loads` is the part of the dtype's range that each input spans. They only decide how often the
-    fast path holds: underflow is detected whatever they are. The total is the product of the
-    program's roots over that of `scales`.
-    """
-
-    def __init__(self, program: Program, loads: Sequence[float]) -> None:
+    def __init__(self, program: Program, fresh: frozenset[int]) -> None:
         self.indices: list[Indices] = list(program.indices)
         self.volumes, self.batched = list(program.volumes), list(program.batched)
         self.operations: list[Operation] = []
         self.scales: list[int] = []
-        self.fresh: set[int] = set()
-        loads = [0, *loads]
-        read = {tensor for _, a, b in program.steps for tensor in (a, b)}
+        self.fresh = fresh
         for at, ((out, a, b), flops) in enumerate(zip(program.steps, program.flops)):
             kind: Kind = "max" if out in program.maximising else "sum"
-            loads.append(loads[a] + loads[b])
-            if loads[out] < _MOST or out not in read:
+            if self.batched[b] > self.batched[a]:
+                a, b = b, a
+            if out not in fresh:
                 self.operations.append(Operation(out, a, b, kind, flops))
                 continue
             raw, scale, size = self._tensor(out, self.indices[out]), self._tensor(out, ()), self.volumes[out]
@@ -51,8 +78,6 @@ class Rescaled:
                 Operation(scale, raw, ONE, "invert", size),
                 Operation(out, raw, scale, "sum", size),
             ]
-            loads[out] = _RESCALED
-            self.fresh.add(out)
             if at < program.forward:
                 self.scales.append(scale)
 

@@ -48,14 +48,16 @@ def run_sliced(plan: Plan, run: Runner, codes: Array, noise: Array | None) -> Re
             columns = [xp.asarray(states[i])[chosen] if i in states else next(within) for i in task.indices]
             return Result(log_total, xp.stack(columns))
         weights = xp.exp(logs - xp.where(log_total == -np.inf, 0, log_total)[:, None])
-        merged = np.zeros((0, rows)) if values is None else (values * weights).sum(-1)
+        merged = np.zeros((0, rows)) if values is None else (values * weights[None]).sum(-1)
     if task.kind == "joint":
         return Result(log_total, merged)
     parts, start = [], 0
     for index in task.indices:
         size = plan.network.sizes[index]
         if index in states:
-            parts.append(xp.where((states[index] == np.arange(size)[:, None])[:, None], weights, 0).sum(-1))
+            parts.append(
+                xp.where((states[index] == np.arange(size)[:, None])[:, None], weights[None], 0).sum(-1)
+            )
         else:
             parts.append(merged[start : start + size])
             start += size

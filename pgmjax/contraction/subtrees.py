@@ -1,7 +1,7 @@
 """Contraction trees, improved by solving their costliest subtrees again exactly."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeAlias
 
 from opt_einsum.paths import DynamicProgramming
@@ -53,8 +53,11 @@ class Tree:
         """Multiply-adds and memory traffic together."""
         return sum(self.costs.values())
 
-    def improve(self, budget: Callable[[int], float]) -> None:
-        """Search below the costliest steps until none gains, or the `budget` for the cost reached is spent."""
+    def improve(self, budget: Callable[[int], float]) -> float:
+        """Search below the costliest steps until none gains, or the `budget` for the cost reached is spent.
+
+        Returns the time taken, in multiply-adds.
+        """
         seen: set[frozenset[int]] = set()
         gained, spent = True, 0.0
         while gained:
@@ -68,8 +71,9 @@ class Tree:
                         seen.add(frozenset(leaves))
                         spent += self.ONE_SEARCH / 2.5 ** (_LEAVES - len(leaves))
                         if spent > budget(self.cost()):
-                            return
+                            return spent
                         gained |= self._solve(node, leaves, inner)
+        return spent
 
     def path(self) -> Path:
         """The steps depth first, so that few tensors wait at once."""
@@ -130,3 +134,14 @@ class Tree:
         if node == len(self.indices):
             self.indices.append(indices)
         self.children[node], self.costs[node] = (a, b), cost
+
+
+def best_tree(starts: Iterator[Tree], budget: Callable[[int], float]) -> Tree:
+    """Improve one tree after another while the budget lasts: where each ends up varies far more than its start."""
+    best = next(starts)
+    spent = best.improve(budget)
+    while spent < budget(best.cost()) / 2 and (tree := next(starts, None)):
+        left = budget(best.cost()) - spent
+        spent += Tree.ONE_SEARCH + tree.improve(lambda cost, left=left: min(left, budget(cost)))  # type: ignore[misc]
+        best = min(best, tree, key=Tree.cost)
+    return best

@@ -83,8 +83,10 @@ class Tables:
 
     @lazy
     def _tops(self) -> Array:
-        tops = self.segments.max(constant(self.entries))
-        return self.xp.where(tops == np.where(self.is_log, -np.inf, 0), ~self.is_log, tops)
+        xp, entries = self.xp, constant(self.entries)
+        # A traced entry that is not valid is NaN, and must spoil only the rows that read it.
+        tops = self.segments.max(entries if xp is np else xp.where(xp.isnan(entries), -np.inf, entries))
+        return xp.where(tops > np.where(self.is_log, -np.inf, 0), tops, ~self.is_log)
 
     @lazy
     def log_scales(self) -> Array:

@@ -10,10 +10,11 @@ import jax
 import numpy as np
 
 from pgmjax.contraction import costs
-from pgmjax.contraction.jax_executor import JaxExecutor, loads_of
+from pgmjax.contraction.jax_executor import JaxExecutor
 from pgmjax.contraction.memory import check_result_fits
 from pgmjax.contraction.numpy_executor import NumpyExecutor
 from pgmjax.contraction.plan import Plan
+from pgmjax.contraction.rescaling import to_rescale
 from pgmjax.contraction.results import Result
 from pgmjax.contraction.slices import Runner, run_sliced
 from pgmjax.contraction.tables import Tables
@@ -91,9 +92,11 @@ def _in_jax(
             program, 0, devices[0], 1
         )
         tiles = 1 if rows == 1 or noise is not None else int(np.clip(_CALL_SECONDS / tile_seconds, 4, 64))
-        loads = tables.memo.get((plan, dtype, in_logs), lambda: loads_of(program, tables, dtype, in_logs))
-        key = tables.signature, loads, dtype, in_logs, tile, tiles
-        executor = plan.lowered.get(key, lambda: JaxExecutor(program, tables, loads, in_logs, tile, tiles))
+        rescaled = tables.memo.get(
+            (plan, dtype, in_logs), lambda: to_rescale(program, tables, dtype, in_logs)
+        )
+        key = tables.signature, rescaled, dtype, in_logs, tile, tiles
+        executor = plan.lowered.get(key, lambda: JaxExecutor(program, tables, rescaled, in_logs, tile, tiles))
         # Whole tiles, shared evenly when there are too few to fill every worker's call.
         size = tile * min(tiles, -(-rows // (tile * len(workers))))
         return _in_parts(

@@ -14,12 +14,12 @@ import numpy as np
 
 from pgmjax.contraction import costs
 from pgmjax.contraction.arithmetic import Values
-from pgmjax.contraction.jax_executor import loads_of
 from pgmjax.contraction.jax_program import Inputs, JaxProgram, joined
 from pgmjax.contraction.network import Task
 from pgmjax.contraction.operands import Operands
 from pgmjax.contraction.plan import Plan
 from pgmjax.contraction.program import Program
+from pgmjax.contraction.rescaling import to_rescale
 from pgmjax.contraction.results import Result
 from pgmjax.contraction.segments import Segments
 from pgmjax.contraction.slices import run_sliced, with_slices
@@ -171,7 +171,9 @@ class _Kernel:
     def in_values(self, entries: Array, codes: Array, looped: bool = True) -> Result:
         """The fast path. Its total is NaN in a row that it cannot vouch for."""
         tables = self.sizes.holding(entries)
-        lowered = JaxProgram(self.program, loads_of(self.program, None, self.dtype, False), False, looped)
+        lowered = JaxProgram(
+            self.program, to_rescale(self.program, None, self.dtype, False), False, codes.shape[1], looped
+        )
         starts, floors = (
             self.inputs.starts(tables, codes),
             tables.floors[self.inputs.tables] if looped else None,
@@ -190,9 +192,9 @@ class _Kernel:
     def in_logs(self, entries: Array, codes: Array, extra: Array | None = None) -> Result:
         """The path that cannot underflow. `extra` is a sample's noise, or the total to divide a gradient by."""
         tables, gradient = self.sizes.holding(entries), self.program.task.kind == "gradient"
-        loads = loads_of(self.program, None, self.dtype, True)
+        rescaled = to_rescale(self.program, None, self.dtype, True)
         lowered = JaxProgram(
-            self.program, [0] * len(loads) if gradient and extra is not None else loads, True
+            self.program, frozenset() if gradient and extra is not None else rescaled, True, codes.shape[1]
         )
         starts, places = self.inputs.starts(tables, codes), jax.tree.map(jnp.asarray, lowered.places)
         log_total, values = lowered(places, Inputs(tables.scaled_logs, starts, None), extra)
