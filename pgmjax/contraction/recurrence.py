@@ -41,9 +41,19 @@ def unless_any(failed: Array, attempt: Array, redo: Callable[[], Array]) -> Arra
     """The attempt or, if any flag is set, the result of `redo`, which otherwise costs nothing."""
     if namespace(failed) is np:
         return redo() if failed.any() else attempt
-    from pgmjax.contraction.traced import _any as any_in_batch
+    return jax.lax.cond(any_in_batch(failed), jax.checkpoint(redo), lambda: attempt)
 
-    return jax.lax.cond(any_in_batch(failed), jax.checkpoint(redo), lambda: attempt)  # type: ignore[attr-defined]
+
+@jax.custom_batching.custom_vmap
+def any_in_batch(flags: Array) -> Array:
+    """Whether any flag is set, in any row of a `vmap` too."""
+    return flags.any()
+
+
+@any_in_batch.def_vmap
+def _(size: int, batched: list[bool], flags: Array) -> tuple[Array, bool]:
+    # One flag for the whole batch keeps `cond` a branch. With one each, both sides would run.
+    return any_in_batch(flags), False
 
 
 def execute(function: Callable[..., Any], *arrays: Any, static: Any = None, steps: int, terms: int) -> Any:
