@@ -89,10 +89,10 @@ def test_gradients_through_slices_that_weigh_nothing():
     model = pj.MarkovNetwork([*dense.factors, *[pj.Factor([name], [1, 0, 2]) for name in dense.variables]])
     with jax.enable_x64(), pj.options(memory_limit=8 * 700):
         assert model.plan().slices > 1
-        gradient = jax.grad(lambda m: m.log_partition())(model)
+        gradient = ravel_pytree(jax.grad(lambda m: m.log_partition())(model))[0]
         posterior, draws = jax.jit(lambda m: (m.marginals()["v0"], m.sample(2000, seed=0)))(model)
     expected = differences(lambda leaves: enumerated_mass(model, leaves, {}), model, 1e-9)
-    assert_allclose(ravel_pytree(gradient)[0], expected, rtol=1e-5, atol=1e-8)
+    assert_allclose(gradient, expected, rtol=1e-5, atol=1e-8)
     assert_allclose(posterior.values, brute.posterior(model, ["v0"]), rtol=1e-9)
     check_draws(np.asarray(draws.codes), brute.posterior(model, model.variables))
 

@@ -80,7 +80,7 @@ class JaxExecutor:
 
         if self.tiles == 1:
             return run_tile(0)  # type: ignore[no-any-return]
-        shapes = run_tile.eval_shape(count)
+        shapes = jax.eval_shape(run_tile, count)
         empty = jax.tree.map(
             lambda each: jnp.zeros((*each.shape[:-1], tile * self.tiles), each.dtype), shapes
         )

@@ -1,6 +1,5 @@
 """A program as one JAX function of a tile of rows: a loop of small steps, the large ones, and another loop."""
 
-from collections import Counter
 from typing import NamedTuple, final
 
 import jax
@@ -9,8 +8,9 @@ import numpy as np
 
 from pgmjax.contraction.arithmetic import Arithmetic, Logs, Values
 from pgmjax.contraction.decoding import decode
+from pgmjax.contraction.dense_guard import dense_is_safe
 from pgmjax.contraction.jax_steps import dense_step, result_layout
-from pgmjax.contraction.layout import ROWS, arranger, positions_in
+from pgmjax.contraction.layout import ROWS, arranger, joined, positions_in
 from pgmjax.contraction.network import Indices
 from pgmjax.contraction.operands import Operands
 from pgmjax.contraction.program import ONE, Program
@@ -124,7 +124,7 @@ class JaxProgram:
             tensors[out] = dense_step(read(a), read(b), *layouts, self.sizes, kind, arithmetic)
         safe = True
         if self.dense and floors is not None and not arithmetic.in_logs:
-            safe = self._dense_is_safe(floors, constant(buffer), tensors)
+            safe = dense_is_safe(self, floors, constant(buffer), tensors)
         if self.stored:
             stored = jnp.concatenate([rows_last(tensor, steps.indices[tensor]) for tensor in self.stored])
             buffer = jax.lax.dynamic_update_slice_in_dim(
@@ -152,51 +152,3 @@ class JaxProgram:
             segments = Segments([program.volumes[tensor] for tensor in program.outputs])
             values = normalised(values, segments, arithmetic.in_logs)
         return Result(log_total, values)
-
-    def _dense_is_safe(self, floors: Array, buffer: Array, tensors: dict[int, Array]) -> Array:
-        """The rows in which no dense step can have underflowed, which `matmul` cannot say entry by entry.
-
-        No positive term of a step is less than the product of the least positive entries of all
-        that went into it: tables, tensors from the first loop, and freshly rescaled ones.
-        """
-        sources: dict[int, Counter[int]] = {ONE: Counter()}
-        last: dict[int, Counter[int]] = {}
-        for out, a, b, kind, _ in self.dense:
-            if kind == "invert":
-                continue
-            if out in self.steps.fresh:
-                # Scaling down could lose entries, so the scale is a source too.
-                last[-out] = sources.get(a, Counter([a])) + Counter([b])
-                continue
-            sources[out] = last[out] = sources.get(a, Counter([a])) + sources.get(b, Counter([b]))
-            last.pop(a, None), last.pop(b, None)
-        used = sorted(set().union(*last.values()))
-        dense = {op.out for op in self.dense}
-        tables = [t for t in used if t <= len(self.program.inputs)]
-        measured = [t for t in used if t in dense]
-        looped = sorted(set(used).difference(tables, measured))
-        least = [jnp.broadcast_to(floors[np.array(tables, int) - 1, None], (len(tables), buffer.shape[1]))]
-        for tensor in measured:
-            layout = self.layouts[tensor]
-            at = layout.index(ROWS) if ROWS in layout else 0
-            groups = [layout[:at], (ROWS,) * (ROWS in layout), layout[at + (ROWS in layout) :]]
-            array = arranger(layout, groups, self.sizes)(constant(tensors[tensor]))
-            least.append(jnp.broadcast_to(_positive(array).min((0, 2))[None], (1, buffer.shape[1])))
-        if looped:
-            volumes = [self.steps.volumes[t] for t in looped]
-            places = joined([self.buffer.starts[t] + np.arange(size) for t, size in zip(looped, volumes)])
-            least.append(-Segments(volumes).max(-_positive(take(buffer, places))))
-        counts = np.array(
-            [[each[t] for t in tables + measured + looped] for each in last.values()], buffer.dtype
-        )
-        depths = jnp.matmul(counts, jnp.log2(jnp.concatenate(least)), precision=jax.lax.Precision.HIGHEST)
-        return depths.min(0, initial=0) > np.finfo(buffer.dtype).minexp + 1
-
-
-def _positive(array: Array) -> Array:
-    return jnp.where(array == 0, 1, jnp.minimum(array, 1))
-
-
-def joined(arrays: list[Array]) -> Array:
-    """Index arrays end to end."""
-    return np.concatenate([np.empty(0, np.int32), *arrays]).astype(np.int32)

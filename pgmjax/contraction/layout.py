@@ -98,3 +98,8 @@ def positions(indices: Indices, steps: dict[int, int], sizes: Sequence[int]) -> 
 def positions_in(layout: Indices, indices: Indices, sizes: Sequence[int]) -> Array:
     """For each joint state of `indices` in turn, its place in a tensor stored in the order of `layout`."""
     return positions(indices, strides(layout, sizes), sizes)
+
+
+def joined(arrays: list[Array]) -> Array:
+    """Index arrays end to end."""
+    return np.concatenate([np.empty(0, np.int32), *arrays]).astype(np.int32)

@@ -5,6 +5,7 @@ The underflow guard: each tensor carries a depth d such that its positive entrie
 measured and centred, row by row. If that is not enough, the tile is done again in logarithms.
 """
 
+from collections.abc import Sequence
 from math import log2
 from string import ascii_letters
 from typing import final
@@ -42,7 +43,7 @@ class NumpyExecutor:
         self._lowered: dict[bool, tuple[list[tuple[Step, int, int]], list[Indices]]] = {}
         column = {index: at for at, index in enumerate(network.fixed)}
         # For each input: its table, that table's shape, and what picks the tensor out of it.
-        self._reads = []
+        self._reads: list[tuple[int, Sequence[int], list[int] | None]] = []
         for tensor in program.inputs:
             scope = network.scopes[tensor]
             if scope is network.free[tensor]:
@@ -130,7 +131,7 @@ class NumpyExecutor:
         starts = self.inputs.starts(tables, codes) if self.rows > 1 else None
         for at, (table, shape, picks) in enumerate(self._reads):
             if starts is not None and program.batched[at + 1]:
-                shape = [program.network.sizes[index] for index in program.indices[at + 1]]  # type: ignore[assignment]
+                shape = [program.network.sizes[index] for index in program.indices[at + 1]]
                 tensors.append(
                     flat.take(self.inputs.entries[at][:, None] + starts[at], mode="clip").reshape(*shape, -1)
                 )
@@ -171,27 +172,31 @@ class NumpyExecutor:
             ]
         letter = _letters(program).__getitem__
         words = ["".join(map(letter, layout)) for layout in layouts]
-        steps, volumes = [], program.volumes
+        steps = []
         for (out, a, b), flops in zip(program.steps, program.flops):
             if in_logs:
                 step, layouts[out] = log_step(
                     layouts[a], layouts[b], layouts[out], sizes, out in program.maximising
                 )
-            elif (
-                flops <= _SMALL
-                if self.rows < 16 or not program.batched[out]
-                else flops < 2 * (volumes[a] + volumes[b] + volumes[out])
-                and (flops < 16 or program.batched[a] == program.batched[b] or flops == volumes[out])
-            ):
+            elif flops <= _SMALL if self.rows == 1 else self._suits_einsum(out, a, b, flops):
                 step = small_step(words[a], words[b], words[out])
             else:
                 step, layouts[out] = large_step(layouts[a], layouts[b], layouts[out], sizes)
                 words[out] = "".join(map(letter, layouts[out]))
             steps.append((step, a, b))
         self._growth = log2(volume(set().union(*program.indices[: len(program.inputs) + 1]), sizes))
-        self._keeps_all = sum(volumes) * self.rows < 2**12
+        self._keeps_all = sum(program.volumes) * self.rows < 2**12
         self._lowered[in_logs] = steps, layouts
         return steps, layouts
+
+    def _suits_einsum(self, out: int, a: int, b: int, flops: int) -> bool:
+        """With rows innermost `einsum` runs well at any size, and loses only where `matmul` reuses its operands."""
+        volumes, batched = self.program.volumes, self.program.batched
+        if self.rows < 16 or not batched[out]:
+            return flops <= _SMALL
+        if batched[a] != batched[b]:
+            return flops < 16 or flops == volumes[out]
+        return flops < 2 * (volumes[a] + volumes[b] + volumes[out])
 
 
 def _letters(program: Program) -> list[str]:

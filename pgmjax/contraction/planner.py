@@ -22,7 +22,7 @@ from pgmjax.graph.elimination import Elimination, Heuristic, adjacency_of, elimi
 
 # No amount of searching brings a first attempt this costly within reach.
 _HOPELESS = 2**100
-_OUT_OF_REACH = 2**48
+_OUT_OF_REACH = 2**45
 # The search is limited to the time of about this many multiply-adds: some fifteen seconds.
 _MOST_SEARCH = 2**34
 _SEARCH_FOR_MANY_ROWS = 2**29
@@ -117,8 +117,11 @@ def find_order(
         return Order(None, best.cost, max(map(len, best.neighbours)))
 
     budget = partial(_budget, runs=runs)
+    # An order that adds no edge has the smallest cliques there can be, and its cost cannot fall far.
+    perfect = 2 * sum(map(len, best.neighbours)) == sum(map(len, adjacency)) and not kept
+    reach = _OUT_OF_REACH >> 8 if perfect else _OUT_OF_REACH
     found, spent = [best], 0.0
-    for tries, (heuristic, seed) in enumerate(_attempts()):
+    for tries, (heuristic, seed) in enumerate(() if perfect else _attempts()):
         spent += _search_time(best)
         out_of_reach = tries > 3 and best.cost > _OUT_OF_REACH
         if spent > budget(best.cost) * (1 if tries == 0 else 0.2) or out_of_reach:
@@ -129,7 +132,7 @@ def find_order(
             best = found[0]
     paths = (_buckets(scopes, sizes, elimination.order) for elimination in found)
     # Rearranging a subtree could put a late index before an early one.
-    if not all(stages) and budget(best.cost) >= Tree.ONE_SEARCH and best.cost <= _OUT_OF_REACH:
+    if not all(stages) and budget(best.cost) >= Tree.ONE_SEARCH and best.cost <= reach:
         path = best_tree((Tree(scopes, sizes, kept, path) for path in paths), budget).path()
     else:
         path = next(paths)

@@ -57,8 +57,9 @@ def _run_program(plan: Plan, tables: Tables, options: Options, codes: Array, noi
     if options.executor == "jax":
         return _in_jax(plan, tables, options, most, None, codes, noise)
     seconds = costs.numpy_seconds(program, rows, tile)
-    if seconds > 1e-3 and program.steps:
-        devices = _devices(options)
+    devices = _devices(options) if seconds > 1e-3 and program.steps else []
+    # On a CPU, compiled code gains only by running rows side by side.
+    if devices and (min(rows, most) >= 4 or devices[0].platform != "cpu"):
         saving = seconds - costs.jax_seconds(program, rows, devices[0], len(_workers(devices, most)))
         # Compiling also pays once the time that it would have saved on earlier calls adds up to its cost.
         if saving > 0 and plan.time_lost + saving > costs.compile_seconds(program, devices[0]):
@@ -87,7 +88,7 @@ def _in_jax(
 
     def run(in_logs: bool, codes: Array, noise: Array | None) -> Result:
         rows = codes.shape[1]
-        tile = costs.jax_tile(program, rows, most // len(workers), devices[0])
+        tile = costs.jax_tile(program, rows, most // (2 * len(workers)), devices[0])
         tile_seconds = costs.jax_seconds(program, tile, devices[0], 1) - costs.jax_seconds(
             program, 0, devices[0], 1
         )
@@ -113,7 +114,7 @@ def _in_jax(
 
 
 def _devices(options: Options) -> list[Any]:
-    default = jax.config.jax_default_device
+    default = jax.config.values["jax_default_device"]
     return list(
         options.devices
         or ([default] if hasattr(default, "platform") else jax.local_devices(backend=default)[:1])

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, final
 
 from pgmjax.core.errors import EvidenceError, listing, suggestion
-from pgmjax.core.labels import States, position, same_labels
+from pgmjax.core.labels import GAP, States, is_null, position, same_labels, state_lost_by_pandas
 from pgmjax.core.lazy import lazy
 from pgmjax.core.names import Name, Names, as_names
 
@@ -71,7 +71,13 @@ class Domain(Mapping[Name, States]):
     def position(self, number: int, label: Any) -> int:
         """Where a label stands among the states of the variable with this number."""
         try:
-            return position(self.labels[number], label)
+            at = position(self.labels[number], label)
+            if at == GAP and is_null(label) and (lost := state_lost_by_pandas(self.labels[number])):
+                raise EvidenceError(
+                    f"{label!r} may be a gap or the state {lost!r}, which pandas.read_csv turns into one "
+                    "unless keep_default_na=False. Give that label, or leave the variable out."
+                )
+            return at
         except EvidenceError as error:
             raise EvidenceError(f"{self.names[number]}: {error}") from None
 
