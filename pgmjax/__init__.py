@@ -20,6 +20,14 @@ if TYPE_CHECKING:
     from pgmjax.core.errors import TooLarge as TooLarge
     from pgmjax.core.options import options as options
     from pgmjax.factors.block import FactorBlock as FactorBlock
+    from pgmjax.factors.compact.deterministic import DeterministicCPD as DeterministicCPD
+    from pgmjax.factors.compact.logistic import LogisticCPD as LogisticCPD
+    from pgmjax.factors.compact.noisy import NoisyAnd as NoisyAnd
+    from pgmjax.factors.compact.noisy import NoisyMax as NoisyMax
+    from pgmjax.factors.compact.noisy import NoisyOr as NoisyOr
+    from pgmjax.factors.compact.rules import RuleCPD as RuleCPD
+    from pgmjax.factors.compact.symmetric import SymmetricCPD as SymmetricCPD
+    from pgmjax.factors.compact.tree import TreeCPD as TreeCPD
     from pgmjax.factors.factor import Factor as Factor
     from pgmjax.factors.features import Feature as Feature
     from pgmjax.factors.table_cpd import TableCPD as TableCPD
@@ -27,7 +35,9 @@ if TYPE_CHECKING:
     from pgmjax.models.bayesian import BayesianNetwork as BayesianNetwork
     from pgmjax.models.chain import chain as chain
     from pgmjax.models.chain_graph import ChainGraph as ChainGraph
+    from pgmjax.models.conditional_network import ConditionalBayesianNetwork as ConditionalBayesianNetwork
     from pgmjax.models.crf import CRF as CRF
+    from pgmjax.models.encapsulated import EncapsulatedCPD as EncapsulatedCPD
     from pgmjax.models.grids import IsingGrid as IsingGrid
     from pgmjax.models.grids import PottsGrid as PottsGrid
     from pgmjax.models.log_linear import LogLinearModel as LogLinearModel
@@ -41,6 +51,9 @@ _HOMES = {
     "CRF": "models.crf",
     "Cases": "core.cases",
     "ChainGraph": "models.chain_graph",
+    "ConditionalBayesianNetwork": "models.conditional_network",
+    "DeterministicCPD": "factors.compact.deterministic",
+    "EncapsulatedCPD": "models.encapsulated",
     "Error": "core.errors",
     "EvidenceError": "core.errors",
     "Factor": "factors.factor",
@@ -51,16 +64,23 @@ _HOMES = {
     "ImpossibleRowsWarning": "core.errors",
     "IsingGrid": "models.grids",
     "LogLinearModel": "models.log_linear",
+    "LogisticCPD": "factors.compact.logistic",
     "MarkovNetwork": "models.markov",
     "ModelError": "core.errors",
+    "NoisyAnd": "factors.compact.noisy",
+    "NoisyMax": "factors.compact.noisy",
+    "NoisyOr": "factors.compact.noisy",
     "PottsGrid": "models.grids",
+    "RuleCPD": "factors.compact.rules",
+    "SymmetricCPD": "factors.compact.symmetric",
     "TableCPD": "factors.table_cpd",
     "TooLarge": "core.errors",
+    "TreeCPD": "factors.compact.tree",
     "chain": "models.chain",
     "load": "io",
     "options": "core.options",
 }
-__all__ = [*_HOMES, *_PACKAGES]  # noqa: PLE0604
+__all__ = [*_HOMES, *_PACKAGES]
 
 
 def __getattr__(name: str) -> object:

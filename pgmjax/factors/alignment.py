@@ -38,6 +38,11 @@ def merged_states(
     for table in tables:
         for name, mine, size in zip(table.scope, table.declared, table.sizes):
             theirs, their_size = known.get(name, (None, size))
+            if not size or not their_size:
+                # A compact CPD may leave even the number of states to the model.
+                if not their_size:
+                    known[name], source[name] = (mine, size), table
+                continue
             if their_size != size or (mine and theirs and mine != theirs and set(mine) != set(theirs)):
                 other = source[name].title() if name in source else "states="
                 raise ModelError(

@@ -1,6 +1,6 @@
 """Blocks: many factors of one shape, with no Python object for each."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from struct import iter_unpack
 from typing import Any, NamedTuple, final
 
@@ -14,6 +14,8 @@ from pgmjax.core.labels import default_states, plain
 from pgmjax.core.names import Name, Names
 from pgmjax.factors.alignment import merged_states, relabelled
 from pgmjax.factors.checks import checked_entries
+from pgmjax.factors.compact.base import CompactCPD
+from pgmjax.factors.compact.labelling import fill_in_states
 from pgmjax.factors.factor import Factor, Table
 from pgmjax.factors.table_cpd import TableCPD
 
@@ -98,6 +100,8 @@ class Form(NamedTuple):
     is_log: bool
     # Whether each factor is normalised over its last variable, and so may be pruned when that is barren.
     conditional: bool
+    # Whether the block's parameters are one `CompactCPD`, and not a table.
+    compact: bool = False
 
     @property
     def indices(self) -> Array:
@@ -117,8 +121,10 @@ class Block(NamedTuple):
     parameters: Array
     fits_float32: bool
 
-    def factor(self, row: int, domain: Domain) -> Table:
+    def factor(self, row: int, domain: Domain) -> Table | CompactCPD:
         """One of the factors, with the model's labels."""
+        if self.form.compact:
+            return self.parameters  # type: ignore[no-any-return]
         numbers = self.form.indices[row].tolist()
         return (TableCPD if self.form.conditional else Factor).of(
             Names([domain.names[i] for i in numbers]),
@@ -130,15 +136,26 @@ class Block(NamedTuple):
 
 
 def assemble(
-    factors: list[Table | FactorBlock], states: Mapping[Name, Any], first: list[Name]
+    factors: Sequence[Table | FactorBlock | CompactCPD],
+    states: Mapping[Name, Any],
+    first: list[Name],
+    pruned: bool = False,
 ) -> tuple[Domain, list[Block]]:
-    """A model's variables, starting with `first`, and its factors as blocks over their numbers."""
+    """A model's variables, starting with `first`, and its factors as blocks over their numbers.
+
+    Compact CPDs are `pruned` when barren only if each variable is the child of at most one, with no cycle.
+    """
     known = merged_states(factors, states)
+    fill_in_states(known, [factor for factor in factors if isinstance(factor, CompactCPD)])
     names = dict.fromkeys([*first, *known])
     domain = Domain(names, [known[name][0] or default_states(known[name][1]) for name in names])
     blocks = []
     for factor in factors:
         numbers = np.array([domain.numbers[name] for name in factor.scope], np.int32)
+        if isinstance(factor, CompactCPD):
+            cpd = factor.bound([domain[name] for name in factor.scope])
+            blocks.append(Block(Form(numbers.tobytes(), 1, cpd.sizes, False, False, pruned, True), cpd, True))
+            continue
         if isinstance(factor, FactorBlock):
             table, length, stacked = factor.parameters, len(factor), factor.stacked
             numbers = numbers[factor.members]

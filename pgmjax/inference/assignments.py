@@ -1,7 +1,7 @@
 """The verbs that pick states: the most probable ones, and random ones."""
 
-from collections.abc import Iterator
 from graphlib import TopologicalSorter
+from math import prod
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -11,12 +11,16 @@ import numpy as np
 from pgmjax.contraction.decoding import pick, running_sums
 from pgmjax.contraction.memory import check_result_fits
 from pgmjax.contraction.network import Indices, Task, strides
+from pgmjax.contraction.results import Result
 from pgmjax.core.arrays import Array, constant, is_traced
 from pgmjax.core.cases import Cases
 from pgmjax.core.errors import EvidenceError
 from pgmjax.core.labels import GAP
 from pgmjax.core.names import Name
+from pgmjax.factors.compact.tabulation import tabulate
 from pgmjax.inference.evidence import Evidence
+from pgmjax.inference.job import decoupled
+from pgmjax.inference.patterns import by_parts, part_of, split
 from pgmjax.inference.probabilities import TOTAL
 from pgmjax.inference.product import Product
 from pgmjax.inference.question import Question
@@ -53,49 +57,84 @@ def most_probable(product: Product, evidence: Evidence, variables: Indices) -> M
     if question.traced:
         # The choice has no derivative. The probability of what was chosen has, and is found again to get it.
         codes = xp.concatenate([states, evidence.codes])
-        chosen = evidence._replace(hard=unknown + evidence.hard, codes=codes)
+        apart = tuple(decoupled(product, evidence, question.shape.compact).items())
+        chosen = evidence._replace(hard=unknown + evidence.hard, codes=codes, decoupled=apart)
         best = Question(product, chosen, ()).ask(TOTAL).log_total
     log_prob = best - xp.where(whole == -np.inf, 0, whole)
     if not question.traced:
         log_prob = np.minimum(log_prob, 0)
     columns = question.known(variables) | dict(zip(unknown, states))
-    return MostProbable(_cases(question, variables, columns, (), impossible), question.per_row(log_prob))
+    cases = _cases(question, variables, _stacked(question, variables, columns, ()), impossible)
+    return MostProbable(cases, question.per_row(log_prob))
 
 
 def sample(product: Product, evidence: Evidence, draws: int, seed: Any) -> Cases:
     """Exact draws: what bears on the evidence from its contraction, then the barren rest from parents to children."""
-    structure, variables = product.structure, tuple(range(len(product.domain)))
-    needed = structure.needed(evidence.variables)
-    relevant = tuple(sorted(set().union(*[structure.scopes[tensor] for tensor in needed])))
-    question = Question(product, evidence, relevant, is_traced(seed))
-    noise = noise_for(seed, len(variables), draws, question.rows, question.dtype)
-    log_total, states = question.ask(Task("sample", question.shape.unknown), noise)
-    impossible = question.impossible(log_total)
-    columns = question.known(relevant) | dict(zip(question.shape.unknown, states))
-    for variable, sums in _barren(question, set(relevant)):
-        parents = structure.scopes[structure.owners[variable]][:-1]
-        row = np.zeros((1, 1), np.int32)
-        for parent, step in strides(parents, product.domain.sizes).items():
-            row = row + question.xp.atleast_2d(columns[parent]) * step
-        columns[variable] = pick(sums.take(row, axis=1), noise[variable])
-    return _cases(question, variables, columns, (int(draws),), impossible)
+    variables, question = tuple(range(len(product.domain))), _bearing_on(product, evidence, is_traced(seed))
+
+    def of_part(number: int, rows: Array) -> Result:
+        part = _bearing_on(product, part_of(evidence, rows), question.traced)
+        log_total, found = _draw(part, draws, seed, number + 1)
+        return Result(log_total, _stacked(part, variables, found, (int(draws),)))
+
+    if question.shape.compact and (parts := split(question, Task("sample", question.shape.unknown))):
+        log_total, codes = by_parts(parts, of_part)
+    else:
+        log_total, columns = _draw(question, draws, seed, 0)
+        codes = _stacked(question, variables, columns, (int(draws),))
+    return _cases(question, variables, codes, question.impossible(log_total))
 
 
-def _barren(question: Question, relevant: set[int]) -> Iterator[tuple[int, Array]]:
-    """The other variables, parents first, each with its CPD's running sums as (states, parents' states)."""
+def _bearing_on(product: Product, evidence: Evidence, traced: bool) -> Question:
+    """The question of all the variables that are not barren."""
+    structure, observed = product.structure, evidence.variables
+    relevant = set(observed).union(*[structure.scopes[tensor] for tensor in structure.needed(observed)])
+    return Question(product, evidence, tuple(sorted(relevant)), traced)
+
+
+def _draw(question: Question, draws: int, seed: Any, stream: int) -> tuple[Array, dict[int, Array]]:
+    """The logarithm of the evidence's weight, and each variable's draws."""
+    structure, unknown = question.product.structure, question.shape.unknown
+    # Auxiliary indices are drawn too, and forgotten.
+    count = len(question.job.network.sizes if question.shape.compact else structure.domain)
+    noise = noise_for(seed, count, draws, question.rows, question.dtype, stream)
+    log_total, states = question.ask(Task("sample", unknown), noise)
+    columns = question.known(question.variables) | dict(zip(unknown, states))
+    barren = {v: structure.scopes[tensor][:-1] for v, tensor in structure.owners.items() if v not in columns}
+    for variable in TopologicalSorter(barren).static_order():
+        if variable in barren:
+            weigh = _compact_sums if structure.owners[variable] in structure.compact else _table_sums
+            columns[variable] = pick(weigh(question, variable, columns, noise.shape[1:]), noise[variable])
+    return log_total, columns
+
+
+def _table_sums(question: Question, child: int, columns: dict[int, Array], shape: tuple[int, ...]) -> Array:
+    """The running sums of a CPD's rows at its parents' draws, as (states, draws, rows)."""
     structure, tables, xp = question.product.structure, question.tables, question.xp
-    parents = {
-        v: structure.scopes[tensor][:-1] for v, tensor in structure.owners.items() if v not in relevant
-    }
-    for variable in TopologicalSorter(parents).static_order():
-        if variable in parents:
-            table = structure.tables[structure.owners[variable]]
-            entries = constant(xp.asarray(tables.entries[tables.bounds[table] : tables.bounds[table + 1]]))
-            weights = xp.exp(entries) if tables.is_log[table] else entries
-            yield variable, running_sums(weights.reshape(-1, structure.domain.sizes[variable]).T)
+    tensor, sizes = structure.owners[child], structure.domain.sizes
+    table = structure.tables[tensor]
+    entries = constant(xp.asarray(tables.entries[tables.bounds[table] : tables.bounds[table + 1]]))
+    weights = xp.exp(entries) if tables.is_log[table] else entries
+    row = np.zeros((1, 1), np.int32)
+    for parent, step in strides(structure.scopes[tensor][:-1], sizes).items():
+        row = row + xp.atleast_2d(columns[parent]) * step
+    return running_sums(weights.reshape(-1, sizes[child]).T).take(row, axis=1)
 
 
-def noise_for(seed: Any, variables: int, draws: int, rows: int, traced_dtype: Any) -> Array:
+def _compact_sums(question: Question, child: int, columns: dict[int, Array], shape: tuple[int, ...]) -> Array:
+    """The same from a compact CPD, which is evaluated at those draws alone."""
+    structure = question.product.structure
+    cpd, parents = (
+        question.product.compact[structure.owners[child]],
+        structure.scopes[structure.owners[child]][:-1],
+    )
+    codes = _stacked(question, parents, columns, shape[:1]).reshape(len(parents), prod(shape))
+    rows, is_log = tabulate(cpd.ready, range(len(parents)), codes)
+    rows = constant(question.xp.asarray(rows))
+    return running_sums((question.xp.exp(rows) if is_log else rows).T).reshape(rows.shape[1], *shape)
+
+
+def noise_for(seed: Any, variables: int, draws: int, rows: int, traced_dtype: Any, stream: int = 0) -> Array:
     """Uniform on (0, 1], all drawn first, so that neither tiles nor the executor change what a seed gives."""
     if isinstance(draws, bool) or not isinstance(draws, Integral) or draws < 0:
         raise EvidenceError(f"n must be a whole number of draws, not {draws!r}")
@@ -107,33 +146,40 @@ def noise_for(seed: Any, variables: int, draws: int, rows: int, traced_dtype: An
     if is_integer and not is_traced(seed) and seed < 0:
         raise EvidenceError(f"seed must not be negative, but is {seed}")
     if is_integer and traced_dtype is None:
-        noise = np.random.default_rng(int(seed)).random(shape)
+        noise = np.random.default_rng([int(seed), stream] if stream else int(seed)).random(shape)
         return np.subtract(1, noise, out=noise)
     try:
         if traced_dtype is not None:
-            bits = jax.random.bits(jax.random.key(seed) if is_integer else seed, shape, np.uint32)
+            bits = _bits(jax.random.key(seed) if is_integer else seed, stream, shape)
             return (bits.astype(traced_dtype) + 1) / 2.0**32
         with jax.ensure_compile_time_eval():
-            return (np.asarray(jax.random.bits(seed, shape, np.uint32)) + 1.0) / 2**32
+            return (np.asarray(_bits(seed, stream, shape)) + 1.0) / 2**32
     except (TypeError, ValueError) as error:
         raise EvidenceError(f"seed must be an int or one JAX key, not {seed!r}") from error
+
+
+def _bits(key: Any, stream: int, shape: tuple[int, ...]) -> Array:
+    return jax.random.bits(jax.random.fold_in(key, stream) if stream else key, shape, np.uint32)
 
 
 def _dtype(seed: Any) -> Any:
     return getattr(seed, "dtype", np.dtype(float))
 
 
-def _cases(
-    question: Question,
-    variables: Indices,
-    columns: dict[int, Array],
-    draws: tuple[int, ...],
-    impossible: Array | None,
-) -> Cases:
-    """Columns that are (rows,) or (draws, rows) as cases, with nothing but gaps in an impossible row."""
-    xp, evidence, shape = question.xp, question.evidence, (*draws, question.rows)
-    stacked = [xp.broadcast_to(columns[variable], shape) for variable in variables]
-    codes = xp.stack(stacked, dtype=np.int32) if variables else xp.zeros((0, *shape), np.int32)
+def _stacked(
+    question: Question, variables: Indices, columns: dict[int, Array], draws: tuple[int, ...]
+) -> Array:
+    """Columns that are (rows,) or (draws, rows) as (variables, *draws, rows)."""
+    xp, shape = question.xp, (*draws, question.rows)
+    lines = [
+        c if (c := columns[variable]).shape == shape else xp.broadcast_to(c, shape) for variable in variables
+    ]
+    return xp.stack(lines, dtype=np.int32) if variables else xp.zeros((0, *shape), np.int32)
+
+
+def _cases(question: Question, variables: Indices, codes: Array, impossible: Array | None) -> Cases:
+    """Stacked codes as cases, with nothing but gaps in an impossible row."""
+    xp, evidence, draws = question.xp, question.evidence, codes.shape[1:-1]
     if impossible is not None:
         codes = xp.where(xp.broadcast_to(impossible, codes.shape), GAP, codes)
     codes = codes.T.reshape(*evidence.shape, *draws, len(variables))

@@ -30,6 +30,13 @@ class Evidence(NamedTuple):
     index: Any = None
     # Under a trace, the rows that a concrete call would have refused.
     invalid: Array | None = None
+    # Children of compact CPDs, each with a state that decouples its parents, from before the codes were traced.
+    decoupled: tuple[tuple[int, int], ...] = ()
+
+    @property
+    def lines(self) -> dict[int, int]:
+        """The line of `codes` for each variable that has one."""
+        return {variable: line for line, variable in enumerate(self.hard + self.gappy)}
 
     @property
     def variables(self) -> list[int]:

@@ -2,11 +2,11 @@
 
 from contextlib import suppress
 from math import log2
-from typing import Any, final
+from typing import final
 
 import numpy as np
 
-from pgmjax.contraction.contract import prepare
+from pgmjax.contraction.contract import Prepared, prepare
 from pgmjax.contraction.costs import numpy_tile, rows_that_fit
 from pgmjax.contraction.memory import in_bytes
 from pgmjax.contraction.network import Indices, Task
@@ -16,6 +16,7 @@ from pgmjax.core.arrays import Array
 from pgmjax.core.errors import EvidenceError, TooLarge
 from pgmjax.core.options import current_options
 from pgmjax.inference.evidence import Evidence
+from pgmjax.inference.patterns import split
 from pgmjax.inference.probabilities import TOTAL
 from pgmjax.inference.product import Product
 from pgmjax.inference.question import Question
@@ -38,9 +39,22 @@ class Explanation:
 
     def __init__(self, product: Product, evidence: Evidence, variables: Indices) -> None:
         self._question = question = Question(product, evidence, variables)
-        options, unknown = current_options(), question.shape.unknown
-        task = Task("joint", unknown) if unknown else TOTAL
-        self._prepared = prepare(question.shape.network, question.tables, task, question.codes, options)
+        task = Task("joint", question.shape.unknown) if question.shape.unknown else TOTAL
+        self._prepared: Prepared | None = None
+        if not (parts := split(question, task) if question.shape.compact else []):
+            self._measure(question, task)
+            return
+        figures = []
+        for rows in parts:
+            self._measure(question.part(rows, task.indices), task)
+            figures.append((self.flops, self.peak_bytes, self.width, self.slices, self.feasible))
+        flops, *greatest, feasible = zip(*figures)
+        self.flops, self.feasible, self._prepared = sum(flops), all(feasible), None
+        self.peak_bytes, self.width, self.slices = map(max, greatest)
+
+    def _measure(self, question: Question, task: Task) -> None:
+        options, (network, tables, _) = current_options(), question.job
+        self._prepared = prepare(network, tables, task, question.job_codes, options)
         plan, itemsize = self._prepared.plan, (question.dtype or options.dtype).itemsize
         self.feasible, self.slices = False, 1
         if plan.order.path is None:
@@ -69,10 +83,12 @@ class Explanation:
         product. Its axes are the rows, if there are many, and then the variables asked about,
         less any that are observed or have one state.
         """
+        if self._prepared is None:
+            raise EvidenceError("these rows need different networks, so einsum() takes them one at a time")
         question, (plan, tables, _) = self._question, self._prepared
         if question.traced:
             raise EvidenceError("einsum() needs concrete parameters and evidence")
-        program, codes, sizes = plan.program, question.codes, plan.network.sizes
+        program, codes, sizes = plan.program, question.job_codes, plan.network.sizes
         inputs, rows = (
             Operands(plan.network, program.inputs),
             (len(sizes),) if question.evidence.shape else (),

@@ -12,7 +12,10 @@ from pgmjax.core.errors import ModelError
 from pgmjax.core.lazy import lazy
 from pgmjax.factors.block import Block
 from pgmjax.factors.checks import check_precision, check_range
+from pgmjax.factors.compact.base import CompactCPD
 from pgmjax.inference.structure import Structure
+
+_STAND_IN = Stack(np.ones(1))
 
 
 @final
@@ -22,7 +25,13 @@ class Product:
     def __init__(self, structure: Structure, blocks: list[Block], checked: bool) -> None:
         self.structure, self.blocks, self.checked = structure, blocks, checked
         self.domain = structure.domain
-        self.tracers = [block.parameters for block in blocks if isinstance(block.parameters, jax.core.Tracer)]
+        self.compact: dict[int, CompactCPD] = {
+            factor: blocks[block].parameters for factor, block in structure.compact.items()
+        }
+        leaves = [block.parameters for block in blocks]
+        if self.compact:
+            leaves += jax.tree.leaves([cpd.parameters for cpd in self.compact.values()])
+        self.tracers = [leaf for leaf in leaves if isinstance(leaf, jax.core.Tracer)]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Product, (self.structure, self.blocks, self.checked)
@@ -37,8 +46,10 @@ class Product:
         tables = Tables.of(self._stacks(), dtype)
         if not self.tracers:
             return tables
-        xp, entries, mask = tables.xp, tables.entries, tables.log_mask
+        xp, entries, mask = jax.numpy, tables.entries, tables.log_mask
         valid = ((entries >= np.where(mask, -np.inf, 0).astype(dtype)) & (entries < np.inf)).all()
+        for cpd in self.compact.values():
+            valid &= cpd.ready.is_valid()
         rows = [_rows_to_normalise(block) for block in self.blocks]
         rows += [(1, self.domain.sizes[variable], False) for variable in self.structure.lone]
         counts, lengths, wanted = np.array(rows).T
@@ -58,7 +69,7 @@ class Product:
 
     def _stacks(self) -> list[Stack]:
         stacks = [
-            Stack(table, form.length if form.stacked else 1, form.is_log)
+            _STAND_IN if form.compact else Stack(table, form.length if form.stacked else 1, form.is_log)
             for form, table, _ in self.validated().blocks
         ]
         return stacks + [Stack(np.ones(self.domain.sizes[variable])) for variable in self.structure.lone]
@@ -66,6 +77,8 @@ class Product:
     def _valid(self, block: Block) -> Array:
         """A block's parameters, checked as far as they can be, and normalised if they are a concrete CPD."""
         form, table = block.form, block.parameters
+        if form.compact:
+            return table.ready
 
         def owner() -> str:
             return block._replace(parameters=np.empty(form.length)).factor(0, self.domain).title()
@@ -90,7 +103,7 @@ class Product:
 
 def _rows_to_normalise(block: Block) -> tuple[int, int, bool]:
     """How many rows a block's parameters have, their length, and whether they are a traced CPD's."""
-    size = block.parameters.size
+    size = 1 if block.form.compact else block.parameters.size
     if block.form.conditional and isinstance(block.parameters, jax.core.Tracer):
         return size // block.form.shape[-1], block.form.shape[-1], True
     return int(size > 0), size, False

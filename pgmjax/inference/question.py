@@ -16,7 +16,12 @@ from pgmjax.core.arrays import Array, namespace
 from pgmjax.core.domain import Domain
 from pgmjax.core.errors import ImpossibleEvidence, ImpossibleRowsWarning, listing
 from pgmjax.core.labels import GAP
+from pgmjax.core.lazy import lazy
+from pgmjax.factors.compact.base import CompactCPD
+from pgmjax.factors.compact.lowering import padded_rows
 from pgmjax.inference.evidence import Evidence
+from pgmjax.inference.job import Job, with_compact
+from pgmjax.inference.patterns import by_parts, part_of, split
 from pgmjax.inference.product import Product
 from pgmjax.inference.structure import Structure
 
@@ -25,8 +30,9 @@ class Shape(NamedTuple):
     """The part of a question that holds no numbers."""
 
     network: Network
-    # The model's tensors that are in the network.
+    # The model's tensors that are in the network, and the compact factors that are still to join them.
     tensors: list[int]
+    compact: list[int]
     # The variables of interest that are still to be found.
     unknown: Indices
 
@@ -42,7 +48,7 @@ class Question:
     def __init__(
         self, product: Product, evidence: Evidence, variables: Indices, traced: bool = False
     ) -> None:
-        self.product, self.evidence = product, evidence
+        self.product, self.evidence, self.variables = product, evidence, variables
         domain, codes, soft = product.domain, evidence.codes, evidence.soft
         self.rows = rows = codes.shape[1]
         floats = [
@@ -52,8 +58,7 @@ class Question:
         self.traced = traced or bool(floats) or type(codes) is not np.ndarray
         self.xp = jax.numpy if self.traced else np
         self.dtype = _dtype_of(floats) if self.traced else None
-        # Padded, so that batches of about one size share a plan.
-        padded = 2 ** (rows - 1).bit_length()
+        padded = padded_rows(rows)
         key = (
             product.structure,
             evidence.hard,
@@ -85,9 +90,50 @@ class Question:
 
         return extended() if self.traced else tables.memo.get(sizes, extended)
 
+    @lazy
+    def compact(self) -> list[CompactCPD]:
+        """The compact CPDs that the question needs."""
+        return [self.product.compact[factor].ready for factor in self.shape.compact]
+
+    @lazy
+    def job(self) -> Job:
+        """The network and its tables, with those CPDs lowered."""
+        job, compact = Job(self.shape.network, self.tables), self.shape.compact
+        return with_compact(job, self.product, self.evidence, compact, self.dtype) if compact else job
+
+    @lazy
+    def job_codes(self) -> Array:
+        """The states of the job's fixed indices."""
+        if len(self.job.network.fixed) == len(self.codes):
+            return self.codes
+        return self.xp.concatenate([self.codes, np.arange(self.rows, dtype=np.int32)[None]])
+
+    def widened(self, task: Task) -> Task:
+        """Auxiliary indices are summed. But where that is their maximum too, they need not all go first."""
+        return Task("max", task.indices + self.job.decided_by(task.indices)) if task.kind == "max" else task
+
+    def part(self, rows: Array, kept: Indices) -> "Question":
+        """The same question of some rows, in which the `kept` variables stay free."""
+        return Question(self.product, part_of(self.evidence, rows, set(kept)), self.variables, self.traced)
+
     def ask(self, task: Task, noise: Array | None = None) -> Result:
-        """Contract the network."""
-        log_total, values = contract(self.shape.network, self.tables, task, self.codes, noise)
+        """Contract the network. To sample, `noise` has a line for each index of `job`."""
+        if not self.shape.compact:
+            return self._marked(contract(self.shape.network, self.tables, task, self.codes, noise))
+        if noise is None and (parts := split(self, task)):
+            return by_parts(parts, lambda _, rows: self.part(rows, task.indices).ask(task))
+        network, tables, _ = self.job
+        log_total, values = contract(network, tables, self.widened(task), self.job_codes, noise)
+        if task.kind == "max":
+            assert values is not None
+            values = values[: len(task.indices)]
+        return self._marked(Result(log_total, values))
+
+    def _marked(self, result: Result) -> Result:
+        """The result, with NaN for the total of each row that a concrete call would have refused."""
+        if not self.traced:
+            return result
+        log_total, values = result
         # A factor of NaN marks the derivative as well as the value.
         for invalid in (
             self.evidence.invalid,
@@ -160,6 +206,9 @@ def _shape(
     structure: Structure, hard: Indices, gappy: Indices, soft: tuple[tuple[int, int], ...], variables: Indices
 ) -> Shape:
     tensors = structure.needed([*hard, *gappy, *[variable for variable, _ in soft], *variables])
+    compact = [tensor for tensor in tensors if tensor in structure.compact] if structure.compact else []
+    if compact:
+        tensors = [tensor for tensor in tensors if tensor not in structure.compact]
     scopes = [structure.scopes[tensor] for tensor in tensors]
     tables = [structure.tables[tensor] for tensor in tensors]
     sizes, fixed, first = list(structure.domain.sizes), list(hard), structure.tables[-1]
@@ -177,4 +226,4 @@ def _shape(
         sizes.append(rows)
     observed = set(hard)
     unknown = tuple([variable for variable in variables if variable not in observed and sizes[variable] > 1])
-    return Shape(Network(tuple(sizes), tuple(scopes), tuple(tables), tuple(fixed)), tensors, unknown)
+    return Shape(Network(tuple(sizes), tuple(scopes), tuple(tables), tuple(fixed)), tensors, compact, unknown)

@@ -40,6 +40,11 @@ class Structure:
         return [scope for form in self.forms for scope in form.scopes]
 
     @lazy
+    def compact(self) -> dict[int, int]:
+        """The block of each compact factor. Until a question lowers it, it is one tensor, with a stand-in table."""
+        return {int(self._ends[at]) - 1: at for at, form in enumerate(self.forms) if form.compact}
+
+    @lazy
     def lone(self) -> list[int]:
         """The variables that are in no factor."""
         return sorted(set(range(len(self.domain))).difference(chain.from_iterable(self.factor_scopes)))

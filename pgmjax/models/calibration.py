@@ -9,12 +9,12 @@ import networkx as nx
 from pgmjax.contraction.network import volume
 from pgmjax.core.domain import Domain
 from pgmjax.factors.factor import Factor
+from pgmjax.factors.limits import check_tables_fit
 from pgmjax.graph import Triangulation, clique_tree, triangulate
 from pgmjax.graph.graphs import positions
 from pgmjax.inference.evidence import Evidence
 from pgmjax.inference.product import Product
 from pgmjax.models.joints import joints
-from pgmjax.models.limits import check_tables_fit
 
 
 @final

@@ -14,8 +14,8 @@ from pgmjax.contraction.network import Indices
 from pgmjax.core.arrays import Array, is_traced, namespace
 from pgmjax.core.errors import ModelError, listing
 from pgmjax.factors.factor import Factor, Table
+from pgmjax.factors.limits import check_tables_fit
 from pgmjax.models.context import positions_in
-from pgmjax.models.limits import check_tables_fit
 
 if TYPE_CHECKING:
     from pgmjax.models.model import Model
@@ -26,7 +26,7 @@ _OBJECTS = 256
 
 def canonical_terms(model: "Model", reference: Any, normalize: bool) -> list[Factor]:
     """A log-potential for each subset of a factor's scope, smallest first, starting with the constant."""
-    domain, factors = model.states, list(model.factors)
+    domain, factors = model.states, tables_of(model)
     chosen = positions_in(domain, {} if reference is None else reference, "reference")
     for factor in factors:
         if not is_traced(factor) and (zero := first_zero(factor)):
@@ -50,6 +50,11 @@ def canonical_terms(model: "Model", reference: Any, normalize: bool) -> list[Fac
         Factor(domain.subset(key).names, log_values=terms[key], states=domain)
         for key in sorted(terms, key=lambda key: (len(key), key))
     ]
+
+
+def tables_of(model: "Model") -> list[Table]:
+    """A model's factors, with the compact ones expanded."""
+    return [factor if isinstance(factor, Table) else factor.to_factor() for factor in model.factors]
 
 
 def first_zero(factor: Table) -> str | None:

@@ -19,9 +19,9 @@ from pgmjax.core.names import Name, Names
 from pgmjax.core.options import options
 from pgmjax.factors.block import FactorBlock
 from pgmjax.factors.factor import Factor, Table
+from pgmjax.factors.limits import check_tables_fit
 from pgmjax.factors.table_cpd import TableCPD
 from pgmjax.graph import Component, chain_components
-from pgmjax.factors.limits import check_tables_fit
 from pgmjax.models.lowered import Lowered
 from pgmjax.models.markov import MarkovNetwork
 

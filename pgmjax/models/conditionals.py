@@ -8,12 +8,12 @@ from pgmjax.core.arrays import Array, is_traced, log, namespace
 from pgmjax.core.errors import TooLarge
 from pgmjax.core.labels import GAP
 from pgmjax.core.options import current_options, options
+from pgmjax.factors.limits import check_tables_fit
 from pgmjax.factors.table_cpd import TableCPD
 from pgmjax.inference.evidence import NOTHING, Evidence
 from pgmjax.inference.probabilities import log_prob
 from pgmjax.inference.product import Product
 from pgmjax.models.joints import joints
-from pgmjax.models.limits import check_tables_fit
 from pgmjax.models.support import possible_states
 
 # A smaller marginal may have lost digits to underflow, or all of them.
@@ -62,7 +62,7 @@ def _logs_where_rare(product: Product, families: list[Indices], tables: list[Arr
     Evidence can make a rare state likely, so it must keep its true weight and not become a zero.
     """
     rare = {child: mask for child, table in enumerate(tables) if (mask := table < _RARE).any()}
-    if rare and not product.concrete.nonzero.all():
+    if rare and (product.compact or not product.concrete.nonzero.all()):
         # Otherwise each true zero would take a row of its own.
         for child, possible in zip(rare, possible_states(product, [families[child] for child in rare])):
             rare[child] &= possible

@@ -12,11 +12,11 @@ from pgmjax.graph.graphs import Edge
 from pgmjax.inference.evidence import gather
 
 if TYPE_CHECKING:
-    from pgmjax.models.bayesian import BayesianNetwork
+    from pgmjax.models.directed import DirectedModel
 
 
 def separated(
-    network: "BayesianNetwork", x: Any, y: Any, given: Any, context: Any, deterministic: bool
+    network: "DirectedModel", x: Any, y: Any, given: Any, context: Any, deterministic: bool
 ) -> bool:
     """d-separation, which reads the CPDs' numbers only if a context or determinism is asked for."""
     if deterministic not in (True, False):
@@ -24,18 +24,20 @@ def separated(
             f"deterministic must be True or False, not {deterministic!r}: the CPDs tell which of them are"
         )
     dag, given = network.graph, () if given is None else given
-    functions = [name for name in dag if network.cpd(name).is_deterministic()] if deterministic else []
+    functions = (
+        [name for name, cpd in network.cpds.items() if cpd.is_deterministic()] if deterministic else []
+    )
     if context is None:
         return graph.is_deterministically_separated(dag, x, y, given, deterministic=functions)
-    labels = _labels(network.states, context)
+    labels = labels_in(network.states, context)
     return graph.is_csi_separated(
         dag, x, y, given, context=labels, cpds=_dependences(network), deterministic=functions
     )
 
 
-def spurious_edges(network: "BayesianNetwork", context: Any) -> list[Edge]:
+def spurious_edges(network: "DirectedModel", context: Any) -> list[Edge]:
     """The edges whose child does not vary with their parent in the context."""
-    labels = _labels(network.states, {} if context is None else context)
+    labels = labels_in(network.states, {} if context is None else context)
     return graph.spurious_edges(network.graph, labels, _dependences(network))
 
 
@@ -47,11 +49,12 @@ def positions_in(domain: Domain, labels: Any, role: str) -> dict[int, int]:
     return dict(zip(evidence.hard, evidence.codes[:, 0].tolist()))
 
 
-def _labels(domain: Domain, context: Any) -> dict[Name, Any]:
+def labels_in(domain: Domain, context: Any) -> dict[Name, Any]:
+    """A context with each label spelt as the model spells it."""
     return {
         domain.names[v]: domain.labels[v][at] for v, at in positions_in(domain, context, "context").items()
     }
 
 
-def _dependences(network: "BayesianNetwork") -> dict[Name, Dependence]:
-    return {name: network.cpd(name).relevant_parents for name in network.variables}
+def _dependences(network: "DirectedModel") -> dict[Name, Dependence]:
+    return {name: cpd.relevant_parents for name, cpd in network.cpds.items()}

@@ -16,7 +16,7 @@ from pgmjax.factors.factor import Table
 from pgmjax.graph import Statement, chordless_cycle, global_violation, perfect_elimination_order, triangulate
 from pgmjax.graph.graphs import neighbours_of
 from pgmjax.inference.product import Product
-from pgmjax.models.canonical import canonical_terms, first_zero
+from pgmjax.models.canonical import canonical_terms, first_zero, tables_of
 from pgmjax.models.conditionals import conditionals
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ class Factorization:
 def factorize(model: "Model", product: Product, graph: nx.Graph, tolerance: float) -> Factorization:
     """The model's distribution as factors on the cliques of `graph`, or why there are none."""
     _check(model, graph, tolerance)
-    factors = list(model.factors)
+    factors = tables_of(model)
     if zero := next(filter(None, map(first_zero, factors)), None):
         return _with_zeros(model, product, graph, zero)
     # Large logarithms cancel only to within their own rounding.
@@ -63,8 +63,9 @@ def factorize(model: "Model", product: Product, graph: nx.Graph, tolerance: floa
 
 def _with_zeros(model: "Model", product: Product, graph: nx.Graph, zero: str) -> Factorization:
     """With zeros the global Markov property is still necessary, but enough only on a chordal graph."""
-    if all(_is_complete(graph, factor) for factor in model.factors):
-        return Factorization(tuple(model.factors))
+    factors = tables_of(model)
+    if all(_is_complete(graph, factor) for factor in factors):
+        return Factorization(tuple(factors))
     if violation := global_violation(graph, model.independent):
         return Factorization(violation=violation)
     if cycle := chordless_cycle(graph):

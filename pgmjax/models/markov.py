@@ -11,7 +11,8 @@ import networkx as nx
 from pgmjax.core.errors import ModelError, listing
 from pgmjax.core.names import Name, as_names
 from pgmjax.factors.block import FactorBlock
-from pgmjax.factors.factor import Factor
+from pgmjax.factors.compact.base import CompactCPD
+from pgmjax.factors.factor import Factor, Table
 from pgmjax.factors.table_cpd import TableCPD
 from pgmjax.graph import is_separated
 from pgmjax.models.calibration import triangulated
@@ -46,9 +47,9 @@ class MarkovNetwork(Model):
     __slots__ = ()
 
     def __init__(
-        self, factors: Iterable[Factor | TableCPD | FactorBlock], states: Mapping[Name, Any] | None = None
+        self, factors: Iterable[Table | FactorBlock | CompactCPD], states: Mapping[Name, Any] | None = None
     ) -> None:
-        tables = listed(factors, (Factor, TableCPD, FactorBlock), "MarkovNetwork")
+        tables = listed(factors, (Factor, TableCPD, FactorBlock, CompactCPD), "MarkovNetwork")
         self._build([t.to_factor() if isinstance(t, TableCPD) else t for t in tables], states or {}, [])
 
     @property

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self, final
+from typing import TYPE_CHECKING, Any, ClassVar, Self, final
 
 from pgmjax.core.arrays import Array, unshared
 from pgmjax.core.cases import Cases
@@ -12,11 +12,12 @@ from pgmjax.core.errors import EvidenceError, ModelError, listing
 from pgmjax.core.names import Name, Names
 from pgmjax.core.options import options
 from pgmjax.factors.block import Block, FactorBlock, assemble
+from pgmjax.factors.compact.base import CompactCPD
 from pgmjax.factors.factor import Factor, Table
 from pgmjax.graph import markov_blanket, moralize
 from pgmjax.inference import assignments, probabilities
 from pgmjax.inference.assignments import MostProbable
-from pgmjax.inference.evidence import gather
+from pgmjax.inference.evidence import Evidence, gather
 from pgmjax.inference.explanation import Explanation
 from pgmjax.inference.probabilities import Marginals, all_variables
 from pgmjax.inference.product import Product
@@ -38,11 +39,16 @@ class Model(ABC):
 
     __slots__ = ("_product",)
     _product: Product
+    # Whether each compact CPD is the one distribution of its child, with no cycle among them.
+    _DIRECTED: ClassVar[bool] = False
 
     def _build(
-        self, factors: list[Table | FactorBlock], states: Mapping[Name, Any], order: list[Name]
+        self,
+        factors: Sequence[Table | FactorBlock | CompactCPD],
+        states: Mapping[Name, Any],
+        order: list[Name],
     ) -> None:
-        domain, blocks = assemble(factors, states, order)
+        domain, blocks = assemble(factors, states, order, self._DIRECTED)
         # A table that came back from JAX, perhaps moved by an optimiser, has not been through a constructor.
         checked = all(factor.checked for factor in factors)
         self._product = Product(Structure(domain, tuple([block.form for block in blocks])), blocks, checked)
@@ -60,7 +66,7 @@ class Model(ABC):
         return self._product.domain
 
     @property
-    def factors(self) -> Sequence[Table]:
+    def factors(self) -> Sequence[Table | CompactCPD]:
         """The factors in the order given, with those of a block one by one."""
         return _Factors(self._product)
 
@@ -72,39 +78,42 @@ class Model(ABC):
     def __repr__(self) -> str:
         return f"<{type(self).__name__}: {len(self.variables):,} variables, {len(self.factors):,} factors>"
 
+    def _evidence(self, given: Any, likelihood: Any) -> Evidence:
+        return gather(self.states, given, likelihood)
+
     def log_partition(self, given: Any = None, *, likelihood: Any = None) -> Array:
         """ln of the summed product with `given` fixed."""
-        return probabilities.log_partition(self._product, gather(self.states, given, likelihood))
+        return probabilities.log_partition(self._product, self._evidence(given, likelihood))
 
     def log_prob(self, given: Any = None, *, likelihood: Any = None) -> Array:
         """ln P(given)."""
-        return probabilities.log_prob(self._product, gather(self.states, given, likelihood))
+        return probabilities.log_prob(self._product, self._evidence(given, likelihood))
 
     def query(self, variables: Any, given: Any = None, *, likelihood: Any = None) -> Factor:
         """The joint posterior of one variable or a list of them, with axes in that order."""
         asked = self.states.numbered(variables)
-        return probabilities.query(self._product, gather(self.states, given, likelihood), asked)
+        return probabilities.query(self._product, self._evidence(given, likelihood), asked)
 
     def marginals(self, given: Any = None, *, variables: Any = None, likelihood: Any = None) -> Marginals:
         """The posterior of each variable, observed ones included, from one pass."""
         asked = all_variables(self.states, variables)
-        return probabilities.marginals(self._product, gather(self.states, given, likelihood), asked)
+        return probabilities.marginals(self._product, self._evidence(given, likelihood), asked)
 
     def most_probable(
         self, given: Any = None, *, variables: Any = None, likelihood: Any = None
     ) -> MostProbable:
         """The best joint state of all variables, or of `variables` once the rest are summed out."""
         asked = all_variables(self.states, variables)
-        return assignments.most_probable(self._product, gather(self.states, given, likelihood), asked)
+        return assignments.most_probable(self._product, self._evidence(given, likelihood), asked)
 
     def sample(self, n: int, given: Any = None, *, seed: Any, likelihood: Any = None) -> Cases:
         """`n` exact draws of all variables. `seed` is an int or a JAX key."""
-        return assignments.sample(self._product, gather(self.states, given, likelihood), n, seed)
+        return assignments.sample(self._product, self._evidence(given, likelihood), n, seed)
 
     def plan(self, given: Any = None, *, variables: Any = None, likelihood: Any = None) -> Explanation:
         """What `log_partition`, or `query(variables)`, would cost. Nothing is run."""
         asked = self.states.numbered(() if variables is None else variables)
-        return Explanation(self._product, gather(self.states, given, likelihood), asked)
+        return Explanation(self._product, self._evidence(given, likelihood), asked)
 
     def independent(self, x: Any, y: Any, given: Any = ()) -> Array:
         """Whether the numbers make `x` and `y` independent given some variables, or given a dict of their labels."""
@@ -134,7 +143,7 @@ class Model(ABC):
         self, given: Any = None, *, elimination_order: Any = None, likelihood: Any = None
     ) -> CliqueTree:
         """A calibrated clique tree of a triangulation: the posterior of each clique and separator."""
-        evidence = gather(self.states, given, likelihood)
+        evidence = self._evidence(given, likelihood)
         return calibrate(self._product, evidence, moralize(self.graph), elimination_order)
 
     def encode(self, frame: "pd.DataFrame", *, ignore: Any = (), gaps: Any = ()) -> Cases:
@@ -161,7 +170,7 @@ class Model(ABC):
 def listed(factors: Any, kinds: tuple[type, ...], model: str) -> list[Any]:
     """A model's factors as a list, refusing any of another kind."""
     names = " or ".join(kind.__name__ for kind in kinds)
-    if isinstance(factors, Table | Mapping | str) or not (
+    if isinstance(factors, Table | CompactCPD | Mapping | str) or not (
         hasattr(factors, "__iter__") or hasattr(factors, "__getitem__")
     ):
         raise ModelError(
@@ -175,7 +184,7 @@ def listed(factors: Any, kinds: tuple[type, ...], model: str) -> list[Any]:
 
 
 @final
-class _Factors(Sequence[Table]):
+class _Factors(Sequence[Table | CompactCPD]):
     """A view that makes each factor only when it is asked for."""
 
     def __init__(self, product: Product) -> None:

@@ -15,6 +15,8 @@ def possible_states(product: Product, groups: list[Indices]) -> list[Array]:
     """For each group of variables, which of its states have a probability above zero. Z must not be 0."""
     domain, support = product.domain, []
     for form, table, _ in product.validated().blocks:
+        if form.compact:
+            form, table = form._replace(is_log=True, compact=False), table.log_values
         allowed = 1.0 * (table > (-np.inf if form.is_log else 0))
         support.append(Block(form._replace(is_log=False, conditional=False), allowed, True))
     shares = joints(product_of(domain, support), NOTHING, groups)

@@ -1,0 +1,1 @@
+"""CPDs that are smaller than their tables, and the small tensor networks that they lower to."""

@@ -1,0 +1,332 @@
+"""What every compact CPD has. A kind of CPD adds how to evaluate itself and, if it can, a tensor network."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
+from math import prod
+from typing import Any, ClassVar, Self, TypeAlias
+
+import jax
+import numpy as np
+
+from pgmjax.core.arrays import Array, is_traced, namespace, unshared
+from pgmjax.core.domain import Domain
+from pgmjax.core.errors import EvidenceError, ModelError, listing
+from pgmjax.core.labels import GAP, States, default_states, same_labels
+from pgmjax.core.lazy import lazy
+from pgmjax.core.names import Name, Names
+from pgmjax.factors.checks import fits_float32
+from pgmjax.factors.compact.labelling import fill_in_states
+from pgmjax.factors.compact.lowering import Lowering
+from pgmjax.factors.compact.parameters import Kind, checked, is_valid, survives_float32
+from pgmjax.factors.compact.signature import Signature
+from pgmjax.factors.compact.tabulation import Rows, tabulate, whole_table
+from pgmjax.factors.factor import Factor
+from pgmjax.factors.table_cpd import TableCPD
+
+# Up to this many entries a table is made without a second thought.
+SMALL = 2**12
+
+
+class CompactCPD(ABC):
+    """P(child | parents) from a few `parameters`, a dict of arrays that are the leaves of this pytree."""
+
+    parameters: dict[str, Any]
+    signature: Signature
+    # Whether a constructor has seen these very numbers.
+    checked = False
+
+    KINDS: ClassVar[Mapping[str, Kind]] = {}
+    # About how many multiply-adds it takes to evaluate one row, for each parent.
+    EFFORT: ClassVar[int] = 16
+    SUGGESTS_LABELS: ClassVar[bool] = False
+
+    @abstractmethod
+    def _layout(self, axes: Domain) -> Any:
+        """Check the CPD against its variables' labels, and work out all that needs no numbers."""
+
+    @abstractmethod
+    def _rows(self, codes: Array) -> Rows:
+        """The child's distribution for each column of `codes`, which is (parents, rows) in `axes`."""
+
+    @abstractmethod
+    def _free_parameters(self) -> int: ...
+
+    def _network(self, lowering: Lowering, indices: Sequence[int]) -> None:
+        """Add tensors whose product, summed over its auxiliary indices, is the table."""
+        raise NotImplementedError
+
+    def _network_entries(self) -> float:
+        """How large those tensors are in all."""
+        return np.inf
+
+    @property
+    def has_network(self) -> bool:
+        """Whether it can be lowered without a table over its unobserved parents."""
+        return self._network_entries() < np.inf
+
+    def _decoupling(self) -> Sequence[int]:
+        """The states of the child at which the CPD is a product of one factor for each parent."""
+        return ()
+
+    def _depends_on(self, context: Mapping[int, int]) -> Sequence[int]:
+        """The parents that may matter once some have these states, judged without a table."""
+        return range(len(self.parents))
+
+    def _is_function(self) -> bool:
+        """Whether the parents surely decide the child, judged without a table."""
+        return False
+
+    def suggested(self, labels: Sequence[States]) -> Mapping[int, States]:
+        """Labels for some variables, by axis, in case nothing declares them. Those known so far are given."""
+        return {}
+
+    def _build(self, domain: Domain, sizes: Sequence[int], spec: Hashable, **arrays: Any) -> None:
+        title = f"the CPD of {domain.names[-1]}"
+        arrays = {name: checked(a, self.KINDS[name], f"{title}: {name}") for name, a in arrays.items()}
+        for name, mine, size in zip(domain.names, domain.sizes, sizes):
+            if mine and size and mine != size:
+                raise ModelError(f"{name} has {mine} states, but {title} is for {size}")
+        fits = all(survives_float32(array, self.KINDS[name]) for name, array in arrays.items())
+        sizes = tuple([mine or size for mine, size in zip(domain.sizes, sizes)])
+        self.__dict__.update(signature=Signature(domain, sizes, spec, fits), parameters=arrays, checked=True)
+        if all(domain.labels):
+            self.__dict__["signature"] = self.bound(domain.labels).signature
+
+    @classmethod
+    def of(cls, signature: Signature, parameters: dict[str, Any], checked: bool = False) -> Self:
+        """A CPD from parts."""
+        cpd = object.__new__(cls)
+        cpd.__dict__.update(signature=signature, parameters=parameters, checked=checked)
+        return cpd
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise AttributeError(f"a {type(self).__name__} is immutable")
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__}: {self.child} | {listing(self.parents)}>"
+
+    def title(self) -> str:
+        """How messages refer to this CPD."""
+        return f"the CPD of {self.child}"
+
+    @property
+    def scope(self) -> Names:
+        """The parents, and then the child."""
+        return self.signature.domain.names
+
+    @property
+    def child(self) -> Name:
+        """The variable that this is a distribution of."""
+        return self.scope[-1]  # type: ignore[no-any-return]
+
+    @property
+    def parents(self) -> Names:
+        """The variables that it is conditioned on."""
+        return Names(self.scope[:-1])
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """How many states each variable has, or 0 where that is left to the model."""
+        return self.signature.sizes
+
+    @property
+    def declared(self) -> tuple[States | None, ...]:
+        """Each variable's labels, or None where they are left to the model."""
+        return tuple([labels or None for labels in self.signature.domain.labels])
+
+    @property
+    def states(self) -> Domain:
+        """Each variable's labels."""
+        return self._labelled.signature.domain
+
+    @property
+    def parameter_count(self) -> int:
+        """How many of the parameters are free."""
+        return self._labelled._free_parameters()
+
+    @property
+    def values(self) -> Array:
+        """The entries of `to_table()`."""
+        return self.to_table().values
+
+    @property
+    def log_values(self) -> Array:
+        """Their logarithms."""
+        return self.to_table().log_values
+
+    def to_table(self) -> TableCPD:
+        """The same CPD as a table. Raises `TooLarge` if that would not fit."""
+        cpd = self.ready
+        table, is_log = whole_table(cpd)
+        if is_log and not is_traced(table) and not (np.isfinite(table) & (table < -80)).any():
+            table, is_log = np.exp(table), False
+        fits = is_traced(table) or fits_float32(table, is_log)
+        declared = [
+            None if mine is None and same_labels(labels, default_states(len(labels))) else labels
+            for mine, labels in zip(self.declared, cpd.states.labels)
+        ]
+        return TableCPD.of(self.scope, table.reshape(cpd.sizes), tuple(declared), is_log, fits)
+
+    def to_factor(self) -> Factor:
+        """The table, no longer bound to sum to 1."""
+        return self.to_table().to_factor()
+
+    def __getitem__(self, labels: Any) -> Array:
+        """The probability at a dict of labels, or at one for each parent and then the child. No table is made."""
+        if not isinstance(labels, Mapping):
+            labels = labels if isinstance(labels, tuple) and self.parents else (labels,)
+            labels = dict(zip(self.scope, labels)) if len(labels) == len(self.scope) else {}
+        if len(states := self._positions(labels)) != len(self.scope):
+            raise EvidenceError(f"{self.title()} is indexed by one label for each of its variables")
+        *parents, child = [states[axis] for axis in range(len(states))]
+        rows, is_log = self.ready.rows(np.array(parents, np.int32)[:, None])
+        value = namespace(rows).exp(rows[0, child]) if is_log else rows[0, child]
+        return value if is_traced(value) else float(value)
+
+    __iter__ = None
+
+    def is_deterministic(self) -> bool:
+        """Whether every row rules out all states but one. Of a large CPD, True is sure and False is not."""
+        cpd = self._concrete()
+        return cpd.to_table().is_deterministic() if prod(cpd.sizes) <= SMALL else cpd._is_function()
+
+    def relevant_parents(self, context: Mapping[Name, Any]) -> Names:
+        """The other parents that the rows still vary with in `context`. Of a large CPD, those that they may."""
+        cpd = self._concrete()
+        if prod(cpd.sizes) <= SMALL:
+            return cpd.to_table().relevant_parents(context)
+        own = cpd._own_positions(context)
+        return Names(self.scope[axis] for axis in cpd._depends_on(own) if axis not in own)
+
+    def _concrete(self) -> Self:
+        if is_traced(self.parameters):
+            raise ModelError(f"{self.title()} is traced, so no structure can be read from its numbers")
+        return self.ready
+
+    def _positions(self, labels: Mapping[Name, Any]) -> dict[int, int]:
+        states = self.states
+        found = {
+            (axis := states.number(name)): states.position(axis, label) for name, label in labels.items()
+        }
+        return {axis: at for axis, at in found.items() if at != GAP}
+
+    def _own_positions(self, labels: Mapping[Name, Any]) -> dict[int, int]:
+        places = dict(self.signature.places)
+        return {
+            axis: places[axis][at] if axis in places else at for axis, at in self._positions(labels).items()
+        }
+
+    @property
+    def _own_states(self) -> Domain:
+        """The labels of `states`, in the order of `axes`."""
+        labels = list(self.states.labels)
+        for axis, order in self.signature.places:
+            labels[axis] = tuple([labels[axis][at] for at in np.argsort(order)])
+        return Domain(self.scope, labels)
+
+    def bound(self, labels: Sequence[States]) -> Self:
+        """The CPD with a model's labels for its variables."""
+        signature = self.signature
+        if signature.axes is None:
+            axes = Domain(self.scope, [mine or theirs for mine, theirs in zip(self.declared, labels)])
+            signature = replace(signature, sizes=axes.sizes, axes=axes, layout=self._layout(axes))
+        return self.of(signature.reordered(labels), self.parameters, self.checked)
+
+    @lazy
+    def _labelled(self) -> Self:
+        """The CPD on its own, where no model gives it labels."""
+        if self.signature.axes is not None:
+            return self
+        known = dict(zip(self.scope, zip(self.declared, self.sizes)))
+        fill_in_states(known, [self])
+        return self.bound([labels or default_states(size) for labels, size in known.values()])
+
+    @property
+    def ready(self) -> Self:
+        """The CPD with labels, and with its parameters checked as far as they can be."""
+        return self if self.checked and self.signature.axes is not None else self._validated
+
+    @lazy
+    def _validated(self) -> Self:
+        arrays = dict(self.parameters)
+        for name in arrays.keys() & self.KINDS.keys():
+            place = f"{self.title()}: {name}"
+            if not self.signature.fits_float32 and getattr(arrays[name], "dtype", None) == np.float32:
+                raise ModelError(
+                    f"{self.title()} has parameters too extreme for float32, to which JAX has cast them. "
+                    "Enable x64 with jax.enable_x64()."
+                )
+            arrays[name] = checked(arrays[name], self.KINDS[name], place, as_given=False)
+        return self.of(self._labelled.signature, arrays, True)
+
+    def is_valid(self) -> Array:
+        """Whether a concrete call would have accepted the parameters that are traced."""
+        traced = [
+            is_valid(array, self.KINDS[name]) for name, array in self.parameters.items() if is_traced(array)
+        ]
+        return jax.numpy.stack(traced).all() if traced else True
+
+    def renamed(self, domain: Domain) -> Self:
+        """The same numbers for other variables, state for state."""
+        return self.of(replace(self._labelled.signature, domain=domain), self.parameters, self.checked)
+
+    def rows(self, codes: Array) -> Rows:
+        """The child's distribution for each column of `codes`, (parents, rows), in the order of `states`."""
+        places, xp = dict(self.signature.places), namespace(codes)
+        child = places.pop(len(codes), None)
+        if places:
+            codes = xp.stack(
+                [xp.asarray(places[i])[line] if i in places else line for i, line in enumerate(codes)]
+            )
+        rows, is_log = self._rows(codes)
+        return Rows(rows if child is None else rows[:, np.array(child)], is_log)
+
+    @property
+    def decoupling(self) -> list[int]:
+        """The states of the child, by position in `states`, at which the parents are not coupled."""
+        order = dict(self.signature.places).get(len(self.scope) - 1)
+        return [order.index(state) if order else state for state in self._decoupling()]
+
+    def lower(self, lowering: Lowering, indices: Sequence[int]) -> None:
+        """Add this CPD on some indices in its cheapest form: its network, its table, or a table for each row."""
+        known = [axis for axis, index in enumerate(indices[:-1]) if index in lowering.lines]
+        free = [index for index in indices[:-1] if index not in lowering.lines] + [indices[-1]]
+        whole, each = prod(self.sizes), prod([lowering.sizes[index] for index in free])
+        entries = self._network_entries()
+        by_row = whole > max(SMALL // 16, each * lowering.codes.shape[1]) and known
+        if entries < np.inf:
+            # A traced table would be either values, which underflow, or logarithms, with no derivative at zero.
+            traced = is_traced(self.parameters) or (by_row and is_traced(lowering.codes))
+            decoupled = len(free) > 2 and lowering.constants.get(indices[-1]) in self.decoupling
+            if traced or decoupled or not entries or (whole > entries and each > 16 * self.sizes[-1]):
+                return self._network(lowering, self._own_indices(lowering, indices))
+        if by_row:
+            codes = lowering.codes[np.array([lowering.lines[indices[axis]] for axis in known])]
+            lowering.add_by_row(free, *tabulate(self, known, codes))
+        else:
+            lowering.add(indices, *(whole_table(self) if is_traced(self.parameters) else self._table))
+
+    @lazy
+    def _table(self) -> Rows:
+        return whole_table(self)
+
+    def _own_indices(self, lowering: Lowering, indices: Sequence[int]) -> list[int]:
+        """The indices, with a permuted copy for each variable whose states are not in the order of `axes`."""
+        own = list(indices)
+        for axis, order in self.signature.places:
+            (own[axis],) = lowering.fresh([len(order)], [indices[axis]])
+            lowering.add((indices[axis], own[axis]), np.eye(len(order))[list(order)])
+            if indices[axis] in lowering.constants:
+                lowering.constants[own[axis]] = order[lowering.constants[indices[axis]]]
+        return own
+
+    def tree_flatten(self) -> tuple[tuple[dict[str, Any]], Signature]:
+        return ({name: unshared(array) for name, array in self.parameters.items()},), self.signature
+
+    @classmethod
+    def tree_unflatten(cls, signature: Signature, leaves: tuple[dict[str, Any]]) -> Self:
+        return cls.of(signature, leaves[0])
+
+
+CPD: TypeAlias = TableCPD | CompactCPD

@@ -1,0 +1,120 @@
+"""A child that is a function of its parents."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import product
+from math import prod
+from typing import Any, final
+
+import jax
+import numpy as np
+
+from pgmjax.core.arrays import Array, is_traced, namespace
+from pgmjax.core.domain import Domain
+from pgmjax.core.errors import Error, ModelError, listing
+from pgmjax.core.labels import Label, States, plain
+from pgmjax.core.names import Name
+from pgmjax.factors.compact.base import CompactCPD
+from pgmjax.factors.compact.signature import child_labels, family, place_of
+from pgmjax.factors.compact.tabulation import Rows
+
+# A function with no more cases than this is tried on them all when it is given its labels.
+_TRIED = 2**14
+
+
+@dataclass(frozen=True)
+class _Lookup:
+    """A dict as a function that hashes and compares by value."""
+
+    cases: tuple[tuple[Any, Label], ...]
+
+
+@final
+@jax.tree_util.register_pytree_node_class
+class DeterministicCPD(CompactCPD):
+    """child = function(*parents), on labels. The function may be a dict keyed by the parents' labels.
+
+    It has no parameters. Its parents are tabulated where they are unobserved, so a sum, count or
+    parity of many is better said with `SymmetricCPD`.
+
+    >>> DeterministicCPD("C", ["A", "B"], max, states={"A": [0, 1], "B": [0, 1]}).values[..., 1]
+    array([[0., 1.],
+           [1., 1.]])
+    """
+
+    EFFORT = 256
+    SUGGESTS_LABELS = True
+
+    def __init__(
+        self, child: Name, parents: Any, function: Any, *, states: Mapping[Name, Any] | None = None
+    ) -> None:
+        domain = family(child, parents, states)
+        if isinstance(function, Mapping):
+            function = _Lookup(tuple([((k,) if len(domain) == 2 else k, v) for k, v in function.items()]))
+        elif not callable(function):
+            raise ModelError(
+                f"the CPD of {child} needs a function of its parents' labels, or a dict, not {function!r}"
+            )
+        self._build(domain, [0] * len(domain), function)
+
+    def _function(self) -> Callable[[tuple[Label, ...]], Label]:
+        spec: Any = self.signature.spec
+        cases = dict(spec.cases) if isinstance(spec, _Lookup) else None
+
+        def call(labels: tuple[Label, ...]) -> Label:
+            try:
+                return plain(spec(*labels) if cases is None else cases[labels])  # type: ignore[no-any-return]
+            except Exception as error:
+                raise ModelError(
+                    f"{self.title()} has no value at {self._spelt(labels)}: {error!r}"
+                ) from error
+
+        return call
+
+    def _spelt(self, labels: tuple[Label, ...]) -> str:
+        return f"({listing([f'{name}={label}' for name, label in zip(self.scope, labels)])})"
+
+    def suggested(self, labels: Sequence[States]) -> Mapping[int, States]:
+        *parents, child = labels
+        if self.declared[-1] or not all(parents) or prod(map(len, parents)) > _TRIED:
+            return {}
+        return {len(parents): child_labels(map(self._function(), product(*parents)), child)}
+
+    def _layout(self, axes: Domain) -> Array:
+        """The child's position for each state of the parents, or None if those are too many."""
+        if (count := prod(axes.sizes[:-1])) > _TRIED:
+            return None
+        return self._evaluated(axes, np.indices(axes.sizes[:-1]).reshape(len(axes) - 1, count))
+
+    def _evaluated(self, axes: Domain, codes: Array) -> Array:
+        function, found = self._function(), dict[tuple[int, ...], int]()
+        cases = list(map(tuple, np.asarray(codes).T.tolist()))
+        for case in dict.fromkeys(cases):
+            labels = tuple([states[at] for states, at in zip(axes.labels, case)])
+            value = function(labels)
+            try:
+                found[case] = place_of(value, axes, len(case))
+            except Error as error:
+                raise ModelError(f"{error} That is its value at {self._spelt(labels)}.") from None
+        return np.array([found[case] for case in cases], np.int32)
+
+    def _rows(self, codes: Array) -> Rows:
+        axes, table, xp = self.signature.axes, self.signature.layout, namespace(codes)
+        assert axes is not None
+        if table is not None:
+            steps = len(table) // np.cumprod(self.sizes[:-1], dtype=np.int32)
+            states = xp.asarray(table)[(codes * steps[:, None]).sum(0)]
+        elif is_traced(codes):
+            shape = jax.ShapeDtypeStruct(codes.shape[1:], np.int32)
+            states = jax.pure_callback(
+                lambda c: self._evaluated(axes, c), shape, codes, vmap_method="sequential"
+            )
+        else:
+            states = self._evaluated(axes, codes)
+        return Rows(xp.where(states[:, None] == np.arange(self.sizes[-1])[None], 1.0, 0.0), False)
+
+    def _free_parameters(self) -> int:
+        return 0
+
+    def _is_function(self) -> bool:
+        return True

@@ -1,0 +1,163 @@
+"""Conditional distributions as sets of rules."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import product
+from math import prod
+from typing import Any, ClassVar, final
+
+import jax
+import numpy as np
+
+from pgmjax.core.arrays import Array, is_traced
+from pgmjax.core.domain import Domain
+from pgmjax.core.errors import ModelError, listing, suggestion
+from pgmjax.core.labels import Label, plain
+from pgmjax.core.names import Name
+from pgmjax.factors.checks import bad_row
+from pgmjax.factors.compact.base import CPD
+from pgmjax.factors.compact.contexts import (
+    ContextCPD,
+    Partition,
+    Rule,
+    agreeing,
+    assignment_of,
+    clashing,
+    first_gap,
+    first_overlap,
+    spelt,
+)
+from pgmjax.factors.compact.parameters import Kind, checked, normalised
+from pgmjax.factors.compact.signature import family
+from pgmjax.factors.limits import check_tables_fit
+
+# A rule's Python objects take about as much memory as this many entries.
+_RULE = 128
+
+
+@final
+@jax.tree_util.register_pytree_node_class
+class RuleCPD(ContextCPD):
+    """Rules `(assignment, probability)`, each with a dict of labels for some of the child and its parents.
+
+    Every joint state must agree with exactly one rule, and the rows that result must sum to 1.
+
+    >>> rules = [({"A": 0}, 0.5), ({"A": 1, "C": 0}, 0.2), ({"A": 1, "C": 1}, 0.8)]
+    >>> RuleCPD("C", ["A"], rules).values
+    array([[0.5, 0.5],
+           [0.2, 0.8]])
+    """
+
+    KINDS: ClassVar[Mapping[str, Kind]] = {"probs": "weights"}
+
+    def __init__(
+        self, child: Name, parents: Any, rules: Iterable[Any], *, states: Mapping[Name, Any] | None = None
+    ) -> None:
+        domain, title = family(child, parents, states), f"the CPD of {child}"
+        written, probs = [], []
+        for at, rule in enumerate(rules if np.iterable(rules) else [rules]):
+            if not (isinstance(rule, tuple | list) and len(rule) == 2 and isinstance(rule[0], Mapping)):
+                raise ModelError(
+                    f"{title}: rule {at} must be (a dict of labels, a probability), not {rule!r}"
+                )
+            for name in rule[0].keys() - domain.keys():
+                raise ModelError(
+                    f"{title}: rule {at} mentions {name!r}, which is not among {listing(domain.names)}."
+                    f"{suggestion(name, domain)}"
+                )
+            written.append(tuple([(domain.numbers[name], plain(label)) for name, label in rule[0].items()]))
+            probs.append(rule[1])
+        array = checked(probs, "chances", f"{title}: the rules' probability")
+        if array.ndim != 1 or not written:
+            raise ModelError(f"{title} needs some rules, each with one probability")
+        self._build(domain, [0] * len(domain), tuple(written), probs=array)
+        self._check_early()
+
+    def _layout(self, axes: Domain) -> Partition:
+        written = self._positions_of(axes)
+        if pair := first_overlap(written):
+            shared = spelt(written[list(pair)].max(0), axes)
+            raise ModelError(
+                f"{self.title()}: rules {pair[0]} and {pair[1]} overlap, since both cover {shared}"
+            )
+        if (gap := first_gap(written, axes.sizes)) is not None:
+            raise ModelError(f"{self.title()}: the rules leave a gap, since none covers {spelt(gap, axes)}")
+        contexts, entries = _refined(written, axes.sizes[-1])
+        if (
+            self.checked
+            and not is_traced(probs := self.parameters["probs"])
+            and (at := bad_row(probs[entries]))
+        ):
+            raise ModelError(
+                f"{self.title()}: rules {listing(entries[at].tolist())} give the row for "
+                f"{spelt(contexts[at], axes)}, which sums to {probs[entries[at]].sum():.6g}, not 1"
+            )
+        return Partition(written, contexts, entries)
+
+    def _leaves(self) -> Array:
+        rows = self.parameters["probs"][self.signature.layout.entries]
+        if not is_traced(rows) and not rows.any(1).all():
+            raise ModelError(f"{self.title()} has a row of nothing but zeros")
+        return normalised(rows)
+
+    def is_valid(self) -> Array:
+        return super().is_valid() & (self.parameters["probs"][self.signature.layout.entries].sum(1) > 0).all()
+
+    def _free_parameters(self) -> int:
+        # Each row must sum to 1, but rows that share rules may repeat a constraint.
+        entries, count = self.signature.layout.entries, len(self.parameters["probs"])
+        if len(np.unique(entries)) == entries.size:
+            return int(count - len(entries))
+        gram = np.zeros((count, count))
+        np.add.at(gram, (entries[:, :, None], entries[:, None, :]), 1)
+        return count - int(np.linalg.matrix_rank(gram, hermitian=True))
+
+    @property
+    def rules(self) -> list[Rule]:
+        """The rules as given, unless rows that share a rule have to be normalised differently."""
+        cpd = self.ready
+        (written, _, entries), states, leaves = cpd.signature.layout, cpd._own_states, cpd._leaves()
+        _, first = np.unique(entries, return_index=True)
+        probs = leaves.reshape(-1)[first]
+        if len(first) == entries.size or (
+            not is_traced(probs) and np.allclose(probs[entries], leaves, 1e-12, 0)
+        ):
+            return [Rule(assignment_of(context, states), p) for context, p in zip(written, probs)]
+        return super().rules
+
+
+def pooled_rules(cpds: Iterable[CPD], context: Mapping[Name, Label]) -> list[Rule]:
+    """The rules of some CPDs, reduced by a context of their own labels. A table has a rule for each entry."""
+    return [
+        Rule({name: label for name, label in assignment.items() if name not in context}, probability)
+        for cpd in cpds
+        for assignment, probability in (cpd.rules if isinstance(cpd, ContextCPD) else _entry_rules(cpd))
+        if all(context.get(name, label) == label for name, label in assignment.items())
+    ]
+
+
+def _entry_rules(cpd: CPD) -> Iterator[Rule]:
+    check_tables_fit(
+        f"{cpd.title()} as rules", _RULE * prod(cpd.sizes), cpd.scope, "Give it as a tree or rules."
+    )
+    for labels, probability in zip(product(*cpd.states.labels), cpd.values.reshape(-1)):
+        yield Rule(dict(zip(cpd.scope, labels)), probability)
+
+
+def _refined(written: Array, states: int) -> tuple[Array, Array]:
+    """The parents' contexts within which no state of the child changes its rule, and those rules' numbers."""
+    own = [np.flatnonzero(agreeing(written[:, -1:], {0: state})) for state in range(states)]
+    contexts, entries = written[own[0], :-1], own[0][:, None]
+    for numbers in own[1:]:
+        theirs = written[numbers, :-1]
+        same = {context.tobytes(): [at] for at, context in enumerate(theirs)}
+        pairs = [
+            (mine, at)
+            for mine, context in enumerate(contexts)
+            for at in same.get(context.tobytes()) or np.flatnonzero(~clashing(theirs, context).any(1))
+        ]
+        old, new = np.array(pairs).T
+        contexts, entries = (
+            np.maximum(contexts[old], theirs[new]),
+            np.column_stack([entries[old], numbers[new]]),
+        )
+    return contexts, entries

@@ -1,0 +1,201 @@
+"""Symmetric independence of causal influence, with any commutative and associative operation."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, final
+
+import jax
+import numpy as np
+
+from pgmjax.core.arrays import Array
+from pgmjax.core.domain import Domain
+from pgmjax.core.errors import Error, ModelError, listing, suggestion
+from pgmjax.core.labels import Label, States, checked_states, default_states
+from pgmjax.core.names import Name
+from pgmjax.factors.compact.fold import Fold, FoldedCPD, Steps, fold_of
+from pgmjax.factors.compact.noisy import per_parent
+from pgmjax.factors.compact.operation import NAMED, Operation
+from pgmjax.factors.compact.parameters import Kind, floats, joined, normalised
+from pgmjax.factors.compact.signature import (
+    active_labels,
+    active_places,
+    child_labels,
+    family,
+    in_order,
+    place_of,
+)
+
+
+class _Spec(NamedTuple):
+    operation: Any
+    values: States | None
+    # One table for all parents, one for each, or none.
+    shared: bool
+    noisy: bool
+    leaks: bool
+    # None, a function, or the results that have a row in the parameters.
+    output: Any
+    on: tuple[Label, ...]
+
+
+@final
+@jax.tree_util.register_pytree_node_class
+class SymmetricCPD(FoldedCPD):
+    """Each parent has an effect, `operation` combines those and any `leak` into Z, and the child depends on Z alone.
+
+    operation: "sum", "count", "product", "max", "min", "or", "and", "xor", or a function of two values.
+    effects: a table P(value | state) that all parents share, or a list with one for each. By default a
+        parent's effect is its own label; for "count", 1 if it is `on` and otherwise 0.
+    values: what the columns of the effects and the leak stand for; by default 0, 1, 2...
+    output: a function from Z to the child's label, or a dict from Z to its distribution. By default the child is Z.
+
+    >>> SymmetricCPD("y", ["a", "b"], "xor", [[1, 0], [0.2, 0.8]]).values[1, 1]
+    array([0.68, 0.32])
+    """
+
+    KINDS: ClassVar[Mapping[str, Kind]] = {"effects": "rows", "leak": "rows", "output": "rows"}
+    SUGGESTS_LABELS = True
+
+    def __init__(
+        self,
+        child: Name,
+        parents: Any,
+        operation: Any,
+        effects: Any = None,
+        *,
+        values: Any = None,
+        leak: Any = None,
+        output: Any = None,
+        on: Any = None,
+        states: Mapping[Name, Any] | None = None,
+    ) -> None:
+        domain, title = family(child, parents, states), f"the CPD of {child}"
+        if not (operation in NAMED if isinstance(operation, str) else callable(operation)):
+            raise ModelError(
+                f"{title}: {operation!r} is neither a function nor one of {listing(NAMED)}."
+                f"{suggestion(operation, NAMED)}"
+            )
+        if len(domain) == 1 and leak is None:
+            raise ModelError(f"{title} has no parents, and so needs a leak")
+        arrays = {} if leak is None else {"leak": floats(leak, f"{title}: leak")}
+        tables, shared = _effect_tables(effects, domain)
+        values = None if values is None else checked_states(f"the values of {title}", values)
+        widths = {each.shape[1:] for each in tables} | {each.shape for each in arrays.values()}
+        widths |= set() if values is None else {(len(values),)}
+        if len(widths) > 1 or any(len(width) != 1 for width in widths):
+            raise ModelError(
+                f"{title}: the leak, and each row of an effect's table, needs a probability for each value"
+            )
+        if widths:
+            values = values or default_states(*widths.pop())
+        sizes = [0] * len(domain)
+        if tables:
+            arrays["effects"] = joined(tables)
+            sizes[:-1] = [len(table) for table in tables] * (len(domain) - 1 if shared else 1)
+        elif operation == "count":
+            sizes[:-1] = [2] * (len(domain) - 1)
+        if isinstance(output, Mapping):
+            arrays["output"] = floats(list(output.values()), f"{title}: output")
+            if arrays["output"].ndim != 2:
+                raise ModelError(
+                    f"{title}: a dict for output= needs a distribution of {child} for each result"
+                )
+            output, sizes[-1] = (
+                checked_states(f"the output of {title}", list(output)),
+                arrays["output"].shape[1],
+            )
+        elif not (output is None or callable(output)):
+            raise ModelError(f"{title}: output= must be a function or a dict, not a {type(output).__name__}")
+        spec = _Spec(
+            operation, values, shared, bool(tables), leak is not None, output, active_labels(on, domain)
+        )
+        self._build(domain, sizes, spec, **arrays)
+
+    def _folded(self, axes: Domain) -> tuple[Steps, list[Sequence[int]], States, States]:
+        """The steps; the effects' rows for each parent; the results of the last step; and those that can occur."""
+        spec: Any = self.signature.spec
+        sizes, values = axes.sizes[:-1], spec.values
+        if spec.noisy:
+            firsts = np.cumsum([0, *sizes]) * (not spec.shared)
+            lines: list[Sequence[int]] = [range(first, first + size) for first, size in zip(firsts, sizes)]
+        else:
+            own = axes.labels[:-1]
+            if spec.operation == "count":
+                own = tuple([((1, 0), (0, 1))[at] for at in active_places(spec.on, axes, range(len(sizes)))])
+            values = values or in_order(label for labels in own for label in labels)
+            numbers = {value: at for at, value in enumerate(values)}
+            for name, labels in zip(axes.names, own):
+                if not numbers.keys() >= set(labels):
+                    raise ModelError(
+                        f"{self.title()}: the effects of {name} ({listing(labels)}) "
+                        f"are not all in values= ({listing(values)})"
+                    )
+            lines = [[numbers[label] for label in labels] for labels in own]
+        operation = Operation(spec.operation, values, self.title())
+        steps, results = operation.steps(len(sizes), spec.leaks)
+        if spec.noisy or all(len(own) == len(values) for own in lines):
+            return steps, lines, results, results
+        return steps, lines, results, operation.reachable([range(len(values))] * spec.leaks + lines)
+
+    def _label_of(self, result: Label) -> Label:
+        spec: Any = self.signature.spec
+        try:
+            return result if spec.output is None else spec.output(result)
+        except Exception as error:
+            raise ModelError(f"{self.title()}: output= fails on {result!r}: {error!r}") from error
+
+    def suggested(self, labels: Sequence[States]) -> Mapping[int, States]:
+        if self.declared[-1] or self.sizes[-1] or not all(labels[:-1]):
+            return {}
+        *_, possible = self._folded(Domain(self.scope, labels))
+        return {len(labels) - 1: child_labels(map(self._label_of, possible), labels[-1])}
+
+    def _layout(self, axes: Domain) -> Fold:
+        spec: Any = self.signature.spec
+        steps, lines, results, possible = self._folded(axes)
+        if isinstance(spec.output, tuple):
+            rows = {result: at for at, result in enumerate(spec.output)}
+            if missing := [repr(result) for result in possible if result not in rows]:
+                raise ModelError(
+                    f"{self.title()}: output= has no distribution for the results {listing(missing)}"
+                )
+            return fold_of(steps, lines, np.array([rows.get(result, 0) for result in results]))
+        places = {}
+        for result in possible:
+            label = self._label_of(result)
+            try:
+                places[result] = place_of(label, axes, len(axes) - 1)
+            except Error as error:
+                raise ModelError(
+                    f"{error} The effects can combine to {result!r}: add that state, or an output=."
+                ) from None
+        states = np.array([places.get(result, 0) for result in results])
+        return fold_of(steps, lines, 1.0 * (states[:, None] == np.arange(axes.sizes[-1])))
+
+    def _effects(self) -> Array:
+        if "effects" in self.parameters:
+            return normalised(self.parameters["effects"])
+        tables = self.signature.layout.steps.tables
+        return np.eye(tables[0].shape[1] if tables else 1)
+
+    def _leak(self) -> Array:
+        return normalised(self.parameters.get("leak", np.ones(1)))
+
+    def _output(self) -> Array:
+        output = self.signature.layout.output
+        return normalised(self.parameters["output"])[output] if "output" in self.parameters else output
+
+    def _free_parameters(self) -> int:
+        return sum(array.size - array.size // array.shape[-1] for array in self.parameters.values())
+
+
+def _effect_tables(effects: Any, domain: Domain) -> tuple[list[Array], bool]:
+    """The tables given, and whether they are one that all parents share."""
+    if effects is None:
+        return [], False
+    try:
+        if (table := floats(effects, "")).ndim == 2:
+            return [table], True
+    except ModelError:
+        # Tables of different heights, or a dict of them.
+        pass
+    return per_parent(effects, domain), False

@@ -1,0 +1,96 @@
+"""What Bayesian networks, conditional or not, have in common."""
+
+from collections.abc import Iterable, Mapping
+from graphlib import CycleError, TopologicalSorter
+from typing import Any
+
+import networkx as nx
+
+from pgmjax.core.errors import EvidenceError, ModelError, listing, suggestion
+from pgmjax.core.names import Name, Names
+from pgmjax.factors.compact.base import CPD, CompactCPD
+from pgmjax.factors.compact.contexts import Rule
+from pgmjax.factors.compact.rules import pooled_rules
+from pgmjax.factors.table_cpd import TableCPD
+from pgmjax.graph.graphs import Edge
+from pgmjax.models.context import labels_in, separated, spurious_edges
+from pgmjax.models.model import Model, listed
+
+
+class DirectedModel(Model):
+    """A product of CPDs whose parents form no cycle: one for each variable that is not an input."""
+
+    __slots__ = ()
+    _DIRECTED = True
+
+    def _connect(self, cpds: Iterable[CPD], inputs: Names, states: Mapping[Name, Any]) -> None:
+        cpds = listed(cpds, (TableCPD, CompactCPD), type(self).__name__)
+        parents: dict[Name, tuple[Name, ...]] = dict.fromkeys(inputs, ())
+        if len(parents) < len(inputs):
+            raise ModelError(f"the inputs ({listing(inputs)}) name a variable twice")
+        for cpd in cpds:
+            if cpd.child in parents:
+                fault = "is an input, and so has no CPD" if cpd.child in inputs else "has two CPDs"
+                raise ModelError(f"{cpd.child} {fault}")
+            parents[cpd.child] = cpd.parents
+        for place, names in [
+            *[(f"a parent of {child}", names) for child, names in parents.items()],
+            ("in states=", states),
+        ]:
+            for name in names:
+                if name not in parents:
+                    raise ModelError(f"{name!r} is {place}, but has no CPD.{suggestion(name, parents)}")
+        try:
+            TopologicalSorter(parents).prepare()
+        except CycleError as error:
+            raise ModelError(f"the parents form a cycle: {' -> '.join(map(str, error.args[1]))}") from None
+        if unused := set(inputs).difference(states, *parents.values()):
+            raise ModelError(f"{listing(unused)}: an input that is no CPD's parent needs states=")
+        self._build(cpds, states, [*inputs, *(states if len(states) == len(parents) else parents)])
+
+    @property
+    def graph(self) -> nx.DiGraph:
+        """The DAG, with an edge from each parent to its child."""
+        names, graph = self.variables, nx.DiGraph()
+        graph.add_nodes_from(names)
+        for *parents, child in self._product.structure.factor_scopes:
+            graph.add_edges_from((names[parent], names[child]) for parent in parents)
+        return graph
+
+    @property
+    def parameter_count(self) -> int:
+        """How many of the CPDs' parameters are free."""
+        return sum(cpd.parameter_count for cpd in self.cpds.values())
+
+    def cpd(self, variable: Name) -> CPD:
+        """The CPD of a variable."""
+        if (factor := self._product.structure.owners.get(self.states.number(variable))) is None:
+            raise EvidenceError(f"{variable} is an input, and so has no CPD")
+        return self.factors[factor]  # type: ignore[return-value]
+
+    @property
+    def cpds(self) -> dict[Name, CPD]:
+        """Each CPD by its child, in the order given."""
+        return {cpd.scope[-1]: cpd for cpd in self.factors}  # type: ignore[misc]
+
+    def rules(self, context: Any = None) -> list[Rule]:
+        """All CPDs as rules: a joint state's probability is the product of those that agree with it.
+
+        Rules that contradict `context`, a dict of labels, are dropped, and its variables leave the
+        others. Equal rules each count, and so does one with nothing left to assign.
+        """
+        return pooled_rules(self.cpds.values(), labels_in(self.states, {} if context is None else context))
+
+    def separated(
+        self, x: Any, y: Any, given: Any = (), *, context: Any = None, deterministic: bool = False
+    ) -> bool:
+        """Whether `given` d-separates `x` from `y`.
+
+        The variables of `context`, a dict of labels, are given too, and its spurious edges are left
+        out. With `deterministic`, a variable that is a function of its parents is known once they are.
+        """
+        return separated(self, x, y, given, context, deterministic)
+
+    def spurious_edges(self, context: Any = None) -> list[Edge]:
+        """The edges whose child's CPD does not vary with their parent in `context`, a dict of labels."""
+        return spurious_edges(self, context)
