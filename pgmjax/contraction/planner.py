@@ -118,7 +118,8 @@ def find_order(
 
     budget = partial(_budget, runs=runs)
     # An order that adds no edge has the smallest cliques there can be, and its cost cannot fall far.
-    perfect = 2 * sum(map(len, best.neighbours)) == sum(map(len, adjacency)) and not kept
+    ends = sum(map(len, adjacency)) - sum([len(adjacency[index] & kept) for index in kept])
+    perfect = 2 * sum(map(len, best.neighbours)) == ends
     reach = _OUT_OF_REACH >> 8 if perfect else _OUT_OF_REACH
     found, spent = [best], 0.0
     for tries, (heuristic, seed) in enumerate(() if perfect else _attempts()):
