@@ -81,12 +81,12 @@ def rows(names):
 
 def auto(names):
     """Each executor from cold: planning and compiling are counted."""
-    header("Choice of executor, cold", "network", "rows", "numpy", "jax", "auto", "auto over the better")
+    header("Choice of executor, cold", "network", "rows", "jax", "auto", "numpy", "auto over the better")
     ratios = []
     for name in names:
         for count in 1, 100, 10_000:
             frame, seconds, answers = leaf_cases(name, count), {}, {}
-            for executor in "numpy", "jax", "auto":
+            for executor in "jax", "auto", "numpy":
 
                 def measure(name=name, frame=frame, executor=executor, answers=answers):
                     model = fresh(name)
@@ -96,7 +96,7 @@ def auto(names):
                     return (taken,)
 
                 (seconds[executor],) = best(measure, 0.2)
-                check(answers[executor], answers["numpy"])
+                check(answers[executor], answers["jax"])
             ratios.append(min(seconds["numpy"], seconds["jax"]) / seconds["auto"])
             row(name, f"{count:,}", *map(duration, seconds.values()), f"{1 / ratios[-1]:.2f}")
     return verdict("The better executor over auto", ratios, floor=1 / 1.5)

@@ -105,7 +105,8 @@ def main(names):
                 outcomes += kinds
                 print(
                     f"\n{task}: {kinds.count('ok')} of {len(kinds)} answered, {kinds.count('too large')} refused; "
-                    f"median {duration(np.median(seconds))}, at most {duration(max(seconds))} and {max(memory) / 2**30:.1f} GiB"
+                    f"median {duration(np.median(seconds))}, at most {duration(max(seconds))} "
+                    f"and {max(memory) / 2**30:.1f} GiB"
                 )
     return set(outcomes) <= {"ok", "too large"}
 

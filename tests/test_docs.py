@@ -4,9 +4,11 @@ import doctest
 import importlib
 import pkgutil
 import re
+from functools import partial
 from pathlib import Path
 
 import jax
+import networkx as nx
 import pytest
 
 import pgmjax
@@ -31,7 +33,7 @@ def test_the_docstrings_examples_hold():
         each.name for each in pkgutil.walk_packages(pgmjax.__path__, "pgmjax.") if "__main__" not in each.name
     ]
     public = {name: getattr(pgmjax, name) for name in pgmjax.__all__}
-    extra = {**public, "pj": pgmjax, "nx": importlib.import_module("networkx")}
+    extra = {**vars(pgmjax.graph), **public, "pj": pgmjax, "nx": nx, "partial": partial}
     results = [
         doctest.testmod(module, globs=extra | vars(module)) for module in map(importlib.import_module, names)
     ]

@@ -3,6 +3,7 @@
 import io
 import threading
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -54,6 +55,7 @@ def test_a_label_may_be_spelt_otherwise(name, label, code):
         (lambda: MODEL.log_prob({"case": " a"}), "could be any of the states 'a', 'A'"),
         (lambda: MODEL.log_prob({"bp": "LOW"}), "Did you mean 'BP'"),
         (lambda: MODEL.log_prob({"BP": ["LOW", "HIGH"]}), "DataFrame"),
+        (lambda: jax.jit(lambda bit: MODEL.log_prob({"bit": bit}))(1), "traced ones"),
         (lambda: MODEL.log_prob({"grade": None}), "the state 'None'"),
         (lambda: MODEL.log_prob([{"BP": "LOW"}]), "not a list"),
         (lambda: MODEL.query(("BP", "bit")), "go in a list"),
@@ -122,6 +124,14 @@ def test_cases_and_results_keep_labels_and_the_frames_index():
     assert MODEL.most_probable(cases).assignment["bit"].tolist() == [1, 0]
     assert MODEL.sample(3, cases, seed=0).to_pandas().loc["x", "BP"].tolist() == ["HIGH"] * 3
     assert MODEL.log_prob(frame.drop(columns="id").loc["y"]) == pytest.approx(np.log(1 / 3))
+
+
+def test_a_variable_with_very_many_states_is_encoded_by_lookup():
+    labels = [str(number) for number in range(50_000)]
+    model = pj.MarkovNetwork([], {"zip": labels})
+    assert_array_equal(model.encode(pd.DataFrame({"zip": np.arange(50_000.0)})).codes[:, 0], range(50_000))
+    with pytest.raises(pj.EvidenceError, match=r"row 50000, .* 9,999 more cells"):
+        model.encode(pd.DataFrame({"zip": range(60_000)}))
 
 
 def test_no_rows_and_no_columns():

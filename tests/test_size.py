@@ -91,6 +91,12 @@ def test_gradients_through_slices_that_weigh_nothing():
         assert model.plan().slices > 1
         gradient = ravel_pytree(jax.grad(lambda m: m.log_partition())(model))[0]
         posterior, draws = jax.jit(lambda m: (m.marginals()["v0"], m.sample(2000, seed=0)))(model)
+        slopes = ravel_pytree(jax.grad(lambda m: m.query("v0").values[0])(model))[0]
+    share = differences(
+        lambda p: np.exp(enumerated_mass(model, p, {"v0": "s0"}) - enumerated_mass(model, p, {})), model, 1e-9
+    )
+    at_zeros = np.concatenate([leaf.ravel() for leaf in jax.tree.leaves(model)]) == 0
+    assert_allclose(slopes, np.where(at_zeros, np.nan, share), rtol=1e-5, atol=1e-8)
     expected = differences(lambda leaves: enumerated_mass(model, leaves, {}), model, 1e-9)
     assert_allclose(gradient, expected, rtol=1e-5, atol=1e-8)
     assert_allclose(posterior.values, brute.posterior(model, ["v0"]), rtol=1e-9)

@@ -38,11 +38,12 @@ class Kernel:
         """Every input's entries, end to end, as distances from its first."""
         return joined(self.inputs.entries)
 
-    def all_rows(self, entries: Array, codes: Array, noise: Array | None) -> Result:
+    def all_rows(self, entries: Array, codes: Array, noise: Array | None, fast: bool = True) -> Result:
         """The result for any number of rows."""
         if costs.in_logs(self.program):
             return self.tiled(partial(self.in_logs, constant(entries)), codes, noise)  # type: ignore[no-any-return]
-        return self.tiled(lambda codes, _: self.guarded(entries, codes), codes, None)  # type: ignore[no-any-return]
+        run = self.guarded if fast else self.in_logs
+        return self.tiled(lambda codes, _: run(entries, codes), codes, None)  # type: ignore[no-any-return]
 
     def tiled(self, run: Callable[[Array, Array | None], Any], codes: Array, extra: Array | None) -> Any:
         """A function of arrays whose last axis is rows, a tile at a time."""
@@ -90,11 +91,10 @@ class Kernel:
     def in_values(self, entries: Array, codes: Array, looped: bool = True) -> Result:
         """The fast path. Its total is NaN in a row that it cannot vouch for."""
         tables = self.sizes.holding(entries)
-        rescaled, starts = (
-            to_rescale(self.program, None, self.dtype, False),
-            self.inputs.starts(tables, codes),
-        )
-        lowered = JaxProgram(self.program, rescaled, False, codes.shape[1], looped)
+        mirrored = self.program.task.kind == "gradient" and tables.is_log[tables.is_traced].all()
+        rescaled = to_rescale(self.program, None, self.dtype, False, mirrored)
+        lowered = JaxProgram(self.program, rescaled, False, codes.shape[1], looped, mirrored)
+        starts = self.inputs.starts(tables, codes)
         inputs = Inputs(tables.scaled, starts, tables.floors[self.inputs.tables] if looped else None)
         log_total, values = lowered(jax.tree.map(jnp.asarray, lowered.places), inputs)
         if values is None or self.program.task.kind != "gradient":

@@ -52,7 +52,8 @@ def _run(
     if plan.task.kind == "total":
         result = Result(_total(plan, kernel, plan_for)(entries, codes))
     else:
-        result = run_sliced(plan, partial(kernel.all_rows, entries), codes, noise)
+        # Merging loses the derivative of a slice that weighs nothing. In logarithms that shows, as NaN.
+        result = run_sliced(plan, partial(kernel.all_rows, entries, fast=not plan.sliced), codes, noise)
     outside = Operands(plan.network, plan.program.scalars).log_product(tables, codes)
     return Result(result.log_total + outside + tables.log_scales[kernel.inputs.tables].sum(), result.values)
 

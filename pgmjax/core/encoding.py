@@ -9,7 +9,7 @@ from pgmjax.core.arrays import Array
 from pgmjax.core.cases import Cases
 from pgmjax.core.domain import Domain
 from pgmjax.core.errors import EvidenceError, listing, suggestion
-from pgmjax.core.labels import GAP, States, plain, position, state_lost_by_pandas
+from pgmjax.core.labels import GAP, Matcher, States, state_lost_by_pandas
 from pgmjax.core.names import Name, as_names
 
 if TYPE_CHECKING:
@@ -47,24 +47,18 @@ def encode(domain: Domain, frame: "pd.DataFrame", ignore: Any = (), gaps: Any = 
 def _encode_column(name: Name, column: "pd.Series", states: States, real_gaps: bool, out: Array) -> bool:
     """Write a column's codes, matching each distinct label once, and say whether it has no gaps."""
     cells, labels = _distinct(column)
-    positions, complaints = [], {}
-    for at, label in enumerate(labels):
-        try:
-            positions.append(position(states, label))
-        except EvidenceError as error:
-            positions.append(_UNKNOWN)
-            complaints[at] = error
-            if len(complaints) == 100 and column.dtype != "category":
-                break
+    matcher = Matcher(states)
+    positions = [matches[0] if len(matches) == 1 else _UNKNOWN for matches in map(matcher, labels)]
     # pandas numbers a missing cell -1, which picks the last entry.
-    lookup = np.array(positions + [_UNKNOWN] * (len(labels) - len(positions)) + [GAP], np.int32)
+    lookup = np.array([*positions, GAP], np.int32)
     lookup.take(cells, out=out, mode="wrap")
     least = out.min(initial=0)
     if least == _UNKNOWN:
         rows = np.flatnonzero(out == _UNKNOWN)
         others = len(rows) - 1
         more = f" {others:,} more cell{'s' * (others > 1)} like this." if others else ""
-        raise EvidenceError(f"row {column.index[rows[0]]}, column {name}: {complaints[cells[rows[0]]]}{more}")
+        cause = matcher.complaint(labels[cells[rows[0]]])
+        raise EvidenceError(f"row {column.index[rows[0]]}, column {name}: {cause}{more}")
     lost = state_lost_by_pandas(states) if least == GAP and not real_gaps else None
     if lost is not None and cells.min() < 0 and not (out == states.index(lost)).any():
         raise EvidenceError(
@@ -86,4 +80,4 @@ def _distinct(column: "pd.Series") -> tuple[Array, list[Any]]:
         cells, labels = pd.factorize(column.values)
     except TypeError:
         return np.arange(len(array)), list(array)
-    return cells, [plain(label) for label in labels]
+    return cells, list(labels)

@@ -7,9 +7,11 @@ from functools import lru_cache
 from typing import Any, TypeAlias
 from unicodedata import normalize
 
+import jax
 import numpy as np
 
 from pgmjax.core.errors import EvidenceError, ModelError, listing, suggestion
+from pgmjax.core.lazy import lazy
 from pgmjax.core.names import Name
 
 Label: TypeAlias = Hashable
@@ -52,7 +54,11 @@ def plain(label: Any) -> Any:
     """A NumPy or JAX scalar as the Python value that it holds."""
     if isinstance(label, np.float32):
         return float(str(label))
-    if getattr(label, "shape", None) == () and label.dtype.kind != "M":
+    if (
+        getattr(label, "shape", None) == ()
+        and label.dtype.kind != "M"
+        and not isinstance(label, jax.core.Tracer)
+    ):
         return label.item()
     return label
 
@@ -74,41 +80,68 @@ def state_lost_by_pandas(states: States) -> str | None:
     return next((label for label in states if isinstance(label, str) and label in _READ_AS_GAP), None)
 
 
-def position(states: States, label: Any) -> int:
-    """Where the state that `label` means stands, or GAP for a missing value or blank text.
+class Matcher:
+    """Finds the states that a label may mean, in a time that does not grow with their number.
 
-    A label may differ from its state in case, surrounding spaces or number spelling, provided
-    that only one state matches.
+    A label may differ from its state in case, surrounding spaces or number spelling.
     """
+
+    def __init__(self, states: States) -> None:
+        self.states = states
+        self._exact = {state: at for at, state in enumerate(states)}
+
+    @lazy
+    def _spelt(self) -> dict[Any, list[int]]:
+        spelt: dict[Any, list[int]] = {}
+        for at, state in enumerate(self.states):
+            spelt.setdefault(_spelling(state), []).append(at)
+        # True and 1 are the same label only for a variable that is plainly a flag.
+        if self._exact.keys() <= {0, 1}:
+            for state, at in self._exact.items():
+                spelt[_spelling(bool(state))] = spelt[_spelling(int(bool(state)))] = [at]
+        return {"": [GAP], **spelt}
+
+    def __call__(self, label: Any) -> list[int]:
+        """The positions that match: one if all is well, which is GAP for a missing value or blank text."""
+        label = plain(label)
+        if is_null(label):
+            return [GAP]
+        if not _is_one_label(label):
+            return []
+        at = self._exact.get(label)
+        if at is not None and isinstance(label, bool) == isinstance(self.states[at], bool):
+            return [at]
+        return self._spelt.get(_spelling(label), [])
+
+    def complaint(self, label: Any) -> str:
+        """Why a label does not mean exactly one state."""
+        label, states = plain(label), self.states
+        if not _is_one_label(label):
+            return (
+                f"a {type(label).__name__} is not one state ({listing(states)}). Many cases, and traced ones, "
+                "go in a DataFrame or pj.Cases; soft evidence goes in likelihood=."
+            )
+        if matches := self(label):
+            return f"{label!r} could be any of the states {listing([repr(states[at]) for at in matches])}."
+        return f"{label!r} is not a state ({listing(states)}).{suggestion(label, states)}"
+
+
+def position(states: States, label: Any) -> int:
+    """Where the one state that `label` means stands, or GAP for a missing value or blank text."""
     if type(label) is str and label in states:
         return states.index(label)
-    label = plain(label)
-    if is_null(label):
-        return GAP
-    if not isinstance(label, Hashable) or hasattr(label, "shape"):
-        raise EvidenceError(
-            f"a {type(label).__name__} is not one state ({listing(states)}). Many cases, and traced ones, "
-            "go in a DataFrame or pj.Cases; soft evidence goes in likelihood=."
-        )
-    if label in states:
-        at = states.index(label)
-        if isinstance(label, bool) == isinstance(states[at], bool):
-            return at
-    spelling = _spelling(label)
-    matches = [at for at, state in enumerate(states) if _spelling(state) == spelling]
-    if len(matches) == 1:
-        return matches[0]
-    if matches:
-        raise EvidenceError(
-            f"{label!r} could be any of the states {listing([repr(states[i]) for i in matches])}."
-        )
-    if spelling == "":
-        return GAP
-    # True and 1 are the same label only for a variable that is plainly a flag.
-    flag = {"true": 1, "false": 0}.get(spelling, spelling)
-    if set(states) <= {0, 1} and flag in states:
-        return states.index(flag)
-    raise EvidenceError(f"{label!r} is not a state ({listing(states)}).{suggestion(label, states)}")
+    matcher = Matcher(states)
+    if len(matches := matcher(label)) != 1:
+        raise EvidenceError(matcher.complaint(label))
+    return matches[0]
+
+
+def _is_one_label(label: Any) -> bool:
+    return (
+        isinstance(label, Hashable)
+        and not getattr(label, "shape", ())
+        and not isinstance(label, jax.core.Tracer)
+    )
 
 
 def _spelling(label: Label) -> Any:

@@ -1,11 +1,7 @@
 """Graphs far deeper than the recursion limit, and hubs on which quadratic work would not finish."""
 
-import doctest
-import pkgutil
 import subprocess
 import sys
-from functools import partial
-from importlib import import_module
 
 import networkx as nx
 import pytest
@@ -51,13 +47,3 @@ def test_a_hub_with_many_parents():
 def test_importing_loads_no_large_library():
     code = "import sys, pgmjax.graph; print(*{'jax', 'numpy', 'networkx'} & set(sys.modules), end='none')"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "none"
-
-
-def test_the_docstring_examples():
-    names = {**vars(pg), "nx": nx, "partial": partial}
-    results = [
-        doctest.testmod(import_module(f"pgmjax.graph.{module.name}"), extraglobs=names)
-        for module in pkgutil.iter_modules(pg.__path__)
-    ]
-    assert sum(result.failed for result in results) == 0
-    assert sum(result.attempted for result in results) > 40
