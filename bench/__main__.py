@@ -4,7 +4,7 @@ import argparse
 import sys
 
 import pgmjax as pj
-from bench import exact, graph
+from bench import exact, graph, local_models, undirected
 from bench.networks import NAMES
 
 PARTS = {
@@ -13,6 +13,8 @@ PARTS = {
     "plain": exact.plain,
     "auto": exact.auto,
     "loading": exact.loading,
+    "local-models": lambda _: local_models.main(),
+    "undirected": lambda _: undirected.main(),
     "graph": lambda _: not graph.main(),
 }
 

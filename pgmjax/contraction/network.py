@@ -22,6 +22,8 @@ class Network:
     scopes: tuple[Indices, ...]
     tables: tuple[int, ...]
     fixed: Indices = ()
+    # An order of eliminating some indices that whoever made the network expects to be good.
+    hint: Indices = ()
 
     def __hash__(self) -> int:
         return self._hash
@@ -43,7 +45,7 @@ class Network:
 
     def fixing(self, indices: Indices) -> "Network":
         """The same network with more indices fixed."""
-        return Network(self.sizes, self.scopes, self.tables, self.fixed + indices)
+        return Network(self.sizes, self.scopes, self.tables, self.fixed + indices, self.hint)
 
 
 class Task(NamedTuple):

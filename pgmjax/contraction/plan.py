@@ -31,7 +31,7 @@ def plan_for(network: Network, task: Task, runs: int, optimizer: Any) -> "Plan":
         inputs = [tensor for tensor, indices in enumerate(network.free) if indices]
         scopes = [network.free[tensor] for tensor in inputs]
         if optimizer is None:
-            return inputs, find_order(scopes, network.sizes, frozenset(kept), runs, late)
+            return inputs, find_order(scopes, network.sizes, frozenset(kept), runs, late, network.hint)
         return inputs, order_by(optimizer, scopes, network.sizes, kept)
 
     def make() -> Plan:

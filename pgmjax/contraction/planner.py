@@ -107,12 +107,20 @@ def find_order(
     kept: frozenset[int] = frozenset(),
     runs: float = 1,
     late: frozenset[int] = frozenset(),
+    hint: Indices = (),
 ) -> Order:
     """A cheap path that leaves the `kept` indices, and removes the `late` ones after all others."""
     adjacency = adjacency_of(scopes, len(sizes))
     present = set().union(*scopes) - kept
     stages = [present - late, present & late]
     best = eliminate(adjacency, sizes, "min-size", stages=stages, limit=_HOPELESS)
+    if hint:
+        # Each hinted index is a stage of its own, ahead of the others in its stage.
+        steps = [
+            each for stage in stages for each in [*[{i} for i in hint if i in stage], stage.difference(hint)]
+        ]
+        hinted = eliminate(adjacency, sizes, "min-size", stages=steps, limit=min(best.cost - 1, _HOPELESS))
+        best = hinted if hinted.finished else best
     if not best.finished:
         return Order(None, best.cost, max(map(len, best.neighbours)))
 

@@ -77,7 +77,7 @@ def simplify(network: Network, tables: Tables, task: Task, codes: Array | None) 
         stacks.append(Stack(np.ones(len(states[index]))))
     smaller = tuple([len(states[index]) if index in states else size for index, size in enumerate(sizes)])
     return Simplified(
-        Network(smaller, tuple(scopes), tuple(range(len(scopes))), network.fixed),
+        Network(smaller, tuple(scopes), tuple(range(len(scopes))), network.fixed, network.hint),
         Tables.of(stacks),
         Task(task.kind, tuple([index for index in task.indices if smaller[index] > 1])),
         states,

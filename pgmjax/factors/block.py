@@ -15,7 +15,7 @@ from pgmjax.core.names import Name, Names
 from pgmjax.factors.alignment import merged_states, relabelled
 from pgmjax.factors.checks import checked_entries
 from pgmjax.factors.compact.base import CompactCPD
-from pgmjax.factors.compact.labelling import fill_in_states
+from pgmjax.factors.compact.labelled import fill_in_states
 from pgmjax.factors.factor import Factor, Table
 from pgmjax.factors.table_cpd import TableCPD
 

@@ -37,6 +37,12 @@ class Explanation:
         or are lower bounds if the search for one was given up.
     """
 
+    flops: int
+    peak_bytes: int
+    width: int
+    slices: int
+    feasible: bool
+
     def __init__(self, product: Product, evidence: Evidence, variables: Indices) -> None:
         self._question = question = Question(product, evidence, variables)
         task = Task("joint", question.shape.unknown) if question.shape.unknown else TOTAL
@@ -74,7 +80,8 @@ class Explanation:
         flops = f"{self.flops:,}" if self.flops < 10**15 else f"2^{log2(self.flops):.0f}"
         slices = f", in {self.slices:,} slices" if self.slices > 1 else ""
         verdict = "" if self.feasible else ", too large to run"
-        return f"<Plan: {flops} multiply-adds, {in_bytes(self.peak_bytes)} at peak, width {self.width}{slices}{verdict}>"
+        memory = in_bytes(self.peak_bytes)
+        return f"<Plan: {flops} multiply-adds, {memory} at peak, width {self.width}{slices}{verdict}>"
 
     def einsum(self) -> tuple[str, list[Array], list[tuple[int, ...]], Array]:
         """`(equation, operands, path, log_scale)`, unsliced.

@@ -23,8 +23,8 @@ if TYPE_CHECKING:
 
 # Planning a part takes about as long as this many multiply-adds for each tensor.
 _PLANNING = 100_000
-# With more tensors than this, even finding that the whole batch is out of reach is slow.
-_MANY_TENSORS = 2000
+# Past this, even finding that the whole batch is out of reach is slow.
+_SLOW_PLANNING = 2000 * _PLANNING
 
 
 def split(question: "Question", task: Task) -> list[Array]:
@@ -34,10 +34,9 @@ def split(question: "Question", task: Task) -> list[Array]:
     gaps, coupling = _marks(question)
     if not len(marks := np.concatenate([gaps, coupling])):
         return []
-    tensors = len(question.shape.tensors) + sum(len(cpd.scope) for cpd in question.compact)
-    overhead = _PLANNING * (tensors + 20)
+    overhead = overhead_of(question)
     rarely_shared = len(coupling) and coupling.sum() <= 2 * len(coupling)
-    cost = np.inf if tensors > _MANY_TENSORS and rarely_shared else _cost(question, task, overhead)
+    cost = np.inf if overhead > _SLOW_PLANNING and rarely_shared else _cost(question, task)
     if cost < 2 * overhead:
         return []
     packed = np.ascontiguousarray(np.packbits(marks, axis=0).T)
@@ -45,6 +44,17 @@ def split(question: "Question", task: Task) -> list[Array]:
     if cost < len(counts) * overhead:
         return []
     return np.split(np.argsort(patterns, kind="stable"), counts.cumsum()[:-1])
+
+
+def overhead_of(question: "Question") -> int:
+    """The time that it takes to plan a question, in multiply-adds."""
+    return _PLANNING * (len(question.shape.tensors) + sum(len(cpd.scope) for cpd in question.compact) + 20)
+
+
+def cost_of(question: "Question", task: Task) -> float:
+    """About how many multiply-adds a task takes, split as it would be."""
+    parts = [question.part(rows, task.indices) for rows in split(question, task)]
+    return sum(_cost(part, task) for part in parts or [question])
 
 
 def _marks(question: "Question") -> tuple[Array, Array]:
@@ -64,7 +74,7 @@ def _marks(question: "Question") -> tuple[Array, Array]:
     return gaps[gaps.any(1) & ~gaps.all(1)], coupling[coupling.any(1) & ~coupling.all(1)]
 
 
-def _cost(question: "Question", task: Task, overhead: int) -> float:
+def _cost(question: "Question", task: Task) -> float:
     """Multiply-adds for the batch as a whole."""
     scopes, sizes = question.product.structure.scopes, question.product.domain.sizes
     hard, tables = set(question.evidence.hard), 0
@@ -72,13 +82,15 @@ def _cost(question: "Question", task: Task, overhead: int) -> float:
         if not cpd.has_network:
             by_row = question.rows * volume(set(scopes[factor]) - hard, sizes)
             tables += min(volume(scopes[factor], sizes), by_row) * len(cpd.scope) * cpd.EFFORT
-    if tables > question.rows * overhead:
-        return np.inf
+    if tables > question.rows * overhead_of(question):
+        # Lowering them to see the rest would be the very cost in doubt.
+        return tables
     try:
         network = question.job.network
     except TooLarge:
         return np.inf
-    return tables + question.rows * plan_for(network, question.widened(task), 0, None).order.cost
+    order = plan_for(network, question.widened(task), 0, None).order
+    return np.inf if order.path is None else tables + question.rows * order.cost
 
 
 def part_of(evidence: Evidence, rows: Array, kept: Collection[int] = ()) -> Evidence:

@@ -14,6 +14,7 @@ from pgmjax.core.names import Name, Names
 from pgmjax.core.options import current_options
 from pgmjax.factors.factor import Factor
 from pgmjax.inference.evidence import NOTHING, Evidence
+from pgmjax.inference.leaves import ask_marginals
 from pgmjax.inference.product import Product
 from pgmjax.inference.question import Question
 
@@ -102,7 +103,7 @@ def marginals(product: Product, evidence: Evidence, variables: Indices) -> Margi
     """The posterior of each variable, from one pass forward and one back."""
     question, domain = Question(product, evidence, variables), product.domain
     names, labels, sizes, xp = tuple(domain.names), domain.labels, domain.sizes, question.xp
-    log_total, values = question.ask(Task("marginals", question.shape.unknown))
+    log_total, values = ask_marginals(question)
     impossible = question.impossible(log_total)
     if values is not None:
         values = values if impossible is None else xp.where(impossible[None], np.nan, values)

@@ -1,25 +1,20 @@
 """What every compact CPD has. A kind of CPD adds how to evaluate itself and, if it can, a tensor network."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import replace
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
 from math import prod
 from typing import Any, ClassVar, Self, TypeAlias
 
-import jax
 import numpy as np
 
-from pgmjax.core.arrays import Array, is_traced, namespace, unshared
-from pgmjax.core.domain import Domain
-from pgmjax.core.errors import EvidenceError, ModelError, listing
-from pgmjax.core.labels import GAP, States, default_states, same_labels
+from pgmjax.core.arrays import Array, is_traced, namespace
+from pgmjax.core.errors import EvidenceError, ModelError
+from pgmjax.core.labels import default_states, same_labels
 from pgmjax.core.lazy import lazy
 from pgmjax.core.names import Name, Names
 from pgmjax.factors.checks import fits_float32
-from pgmjax.factors.compact.labelling import fill_in_states
+from pgmjax.factors.compact.labelled import LabelledCPD
 from pgmjax.factors.compact.lowering import Lowering
-from pgmjax.factors.compact.parameters import Kind, checked, is_valid, survives_float32
-from pgmjax.factors.compact.signature import Signature
 from pgmjax.factors.compact.tabulation import Rows, tabulate, whole_table
 from pgmjax.factors.factor import Factor
 from pgmjax.factors.table_cpd import TableCPD
@@ -28,22 +23,11 @@ from pgmjax.factors.table_cpd import TableCPD
 SMALL = 2**12
 
 
-class CompactCPD(ABC):
+class CompactCPD(LabelledCPD):
     """P(child | parents) from a few `parameters`, a dict of arrays that are the leaves of this pytree."""
 
-    parameters: dict[str, Any]
-    signature: Signature
-    # Whether a constructor has seen these very numbers.
-    checked = False
-
-    KINDS: ClassVar[Mapping[str, Kind]] = {}
     # About how many multiply-adds it takes to evaluate one row, for each parent.
     EFFORT: ClassVar[int] = 16
-    SUGGESTS_LABELS: ClassVar[bool] = False
-
-    @abstractmethod
-    def _layout(self, axes: Domain) -> Any:
-        """Check the CPD against its variables' labels, and work out all that needs no numbers."""
 
     @abstractmethod
     def _rows(self, codes: Array) -> Rows:
@@ -77,73 +61,10 @@ class CompactCPD(ABC):
         """Whether the parents surely decide the child, judged without a table."""
         return False
 
-    def suggested(self, labels: Sequence[States]) -> Mapping[int, States]:
-        """Labels for some variables, by axis, in case nothing declares them. Those known so far are given."""
-        return {}
-
-    def _build(self, domain: Domain, sizes: Sequence[int], spec: Hashable, **arrays: Any) -> None:
-        title = f"the CPD of {domain.names[-1]}"
-        arrays = {name: checked(a, self.KINDS[name], f"{title}: {name}") for name, a in arrays.items()}
-        for name, mine, size in zip(domain.names, domain.sizes, sizes):
-            if mine and size and mine != size:
-                raise ModelError(f"{name} has {mine} states, but {title} is for {size}")
-        fits = all(survives_float32(array, self.KINDS[name]) for name, array in arrays.items())
-        sizes = tuple([mine or size for mine, size in zip(domain.sizes, sizes)])
-        self.__dict__.update(signature=Signature(domain, sizes, spec, fits), parameters=arrays, checked=True)
-        if all(domain.labels):
-            self.__dict__["signature"] = self.bound(domain.labels).signature
-
-    @classmethod
-    def of(cls, signature: Signature, parameters: dict[str, Any], checked: bool = False) -> Self:
-        """A CPD from parts."""
-        cpd = object.__new__(cls)
-        cpd.__dict__.update(signature=signature, parameters=parameters, checked=checked)
-        return cpd
-
-    def __setattr__(self, name: str, value: object) -> None:
-        raise AttributeError(f"a {type(self).__name__} is immutable")
-
-    def __repr__(self) -> str:
-        return f"<{type(self).__name__}: {self.child} | {listing(self.parents)}>"
-
-    def title(self) -> str:
-        """How messages refer to this CPD."""
-        return f"the CPD of {self.child}"
-
-    @property
-    def scope(self) -> Names:
-        """The parents, and then the child."""
-        return self.signature.domain.names
-
-    @property
-    def child(self) -> Name:
-        """The variable that this is a distribution of."""
-        return self.scope[-1]  # type: ignore[no-any-return]
-
-    @property
-    def parents(self) -> Names:
-        """The variables that it is conditioned on."""
-        return Names(self.scope[:-1])
-
-    @property
-    def sizes(self) -> tuple[int, ...]:
-        """How many states each variable has, or 0 where that is left to the model."""
-        return self.signature.sizes
-
-    @property
-    def declared(self) -> tuple[States | None, ...]:
-        """Each variable's labels, or None where they are left to the model."""
-        return tuple([labels or None for labels in self.signature.domain.labels])
-
-    @property
-    def states(self) -> Domain:
-        """Each variable's labels."""
-        return self._labelled.signature.domain
-
     @property
     def parameter_count(self) -> int:
         """How many of the parameters are free."""
-        return self._labelled._free_parameters()
+        return self.ready._free_parameters()
 
     @property
     def values(self) -> Array:
@@ -204,73 +125,6 @@ class CompactCPD(ABC):
             raise ModelError(f"{self.title()} is traced, so no structure can be read from its numbers")
         return self.ready
 
-    def _positions(self, labels: Mapping[Name, Any]) -> dict[int, int]:
-        states = self.states
-        found = {
-            (axis := states.number(name)): states.position(axis, label) for name, label in labels.items()
-        }
-        return {axis: at for axis, at in found.items() if at != GAP}
-
-    def _own_positions(self, labels: Mapping[Name, Any]) -> dict[int, int]:
-        places = dict(self.signature.places)
-        return {
-            axis: places[axis][at] if axis in places else at for axis, at in self._positions(labels).items()
-        }
-
-    @property
-    def _own_states(self) -> Domain:
-        """The labels of `states`, in the order of `axes`."""
-        labels = list(self.states.labels)
-        for axis, order in self.signature.places:
-            labels[axis] = tuple([labels[axis][at] for at in np.argsort(order)])
-        return Domain(self.scope, labels)
-
-    def bound(self, labels: Sequence[States]) -> Self:
-        """The CPD with a model's labels for its variables."""
-        signature = self.signature
-        if signature.axes is None:
-            axes = Domain(self.scope, [mine or theirs for mine, theirs in zip(self.declared, labels)])
-            signature = replace(signature, sizes=axes.sizes, axes=axes, layout=self._layout(axes))
-        return self.of(signature.reordered(labels), self.parameters, self.checked)
-
-    @lazy
-    def _labelled(self) -> Self:
-        """The CPD on its own, where no model gives it labels."""
-        if self.signature.axes is not None:
-            return self
-        known = dict(zip(self.scope, zip(self.declared, self.sizes)))
-        fill_in_states(known, [self])
-        return self.bound([labels or default_states(size) for labels, size in known.values()])
-
-    @property
-    def ready(self) -> Self:
-        """The CPD with labels, and with its parameters checked as far as they can be."""
-        return self if self.checked and self.signature.axes is not None else self._validated
-
-    @lazy
-    def _validated(self) -> Self:
-        arrays = dict(self.parameters)
-        for name in arrays.keys() & self.KINDS.keys():
-            place = f"{self.title()}: {name}"
-            if not self.signature.fits_float32 and getattr(arrays[name], "dtype", None) == np.float32:
-                raise ModelError(
-                    f"{self.title()} has parameters too extreme for float32, to which JAX has cast them. "
-                    "Enable x64 with jax.enable_x64()."
-                )
-            arrays[name] = checked(arrays[name], self.KINDS[name], place, as_given=False)
-        return self.of(self._labelled.signature, arrays, True)
-
-    def is_valid(self) -> Array:
-        """Whether a concrete call would have accepted the parameters that are traced."""
-        traced = [
-            is_valid(array, self.KINDS[name]) for name, array in self.parameters.items() if is_traced(array)
-        ]
-        return jax.numpy.stack(traced).all() if traced else True
-
-    def renamed(self, domain: Domain) -> Self:
-        """The same numbers for other variables, state for state."""
-        return self.of(replace(self._labelled.signature, domain=domain), self.parameters, self.checked)
-
     def rows(self, codes: Array) -> Rows:
         """The child's distribution for each column of `codes`, (parents, rows), in the order of `states`."""
         places, xp = dict(self.signature.places), namespace(codes)
@@ -320,13 +174,6 @@ class CompactCPD(ABC):
             if indices[axis] in lowering.constants:
                 lowering.constants[own[axis]] = order[lowering.constants[indices[axis]]]
         return own
-
-    def tree_flatten(self) -> tuple[tuple[dict[str, Any]], Signature]:
-        return ({name: unshared(array) for name, array in self.parameters.items()},), self.signature
-
-    @classmethod
-    def tree_unflatten(cls, signature: Signature, leaves: tuple[dict[str, Any]]) -> Self:
-        return cls.of(signature, leaves[0])
 
 
 CPD: TypeAlias = TableCPD | CompactCPD

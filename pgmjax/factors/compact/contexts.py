@@ -178,9 +178,9 @@ def first_gap(contexts: Array, sizes: Sequence[int]) -> Array | None:
 
     def covers(rest: Array, gap: Array) -> bool:
         # Counting is enough, since they are disjoint. Python's integers are exact.
-        total = prod([sizes[axis] for axis in np.flatnonzero(gap == ANY)])
+        total = prod([sizes[axis] for axis in np.flatnonzero(gap == ANY).tolist()])
         tested = (rest != ANY) & (gap == ANY)
-        return sum(total // prod([sizes[i] for i in np.flatnonzero(row)]) for row in tested) == total
+        return sum(total // prod([sizes[i] for i in np.flatnonzero(row).tolist()]) for row in tested) == total
 
     gap = np.full(len(sizes), ANY)
     if covers(contexts, gap):

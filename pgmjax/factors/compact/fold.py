@@ -114,6 +114,7 @@ class FoldedCPD(CompactCPD):
         check_tables_fit(f"the chain of {self.title()}", int(self._network_entries()), self.scope, "")
         sure = not is_traced(effects, leak) and _is_sure(effects) and _is_sure(leak)
         partial = lowering.fresh(fold.steps.counts, parents if sure else None)
+        lowering.chains.append((sorted(parents), partial))
         # All chains take their causes in the model's order, so that one sweep can carry them side by side.
         for at, axis in enumerate(sorted(range(len(parents)), key=parents.__getitem__)):
             groups[id(fold.steps.tables[at]), sizes[axis]].append((at, axis))

@@ -3,6 +3,7 @@
 Lowering waits for the question, so a barren CPD costs nothing, and evidence can simplify the rest.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import final
 
@@ -33,6 +34,8 @@ class Lowering:
         # The index whose state is the number of the row, once a tensor needs it.
         self.row_index: int | None = None
         self.reads_codes = False
+        # For each chain, its causes in the model's order, and the auxiliary index before each and after the last.
+        self.chains: list[tuple[Sequence[int], Indices]] = []
 
     def fresh(self, sizes: Iterable[int], function_of: Sequence[int] | None = None) -> Indices:
         """New auxiliary indices, perhaps with the indices that leave each only one state of any weight."""
@@ -63,6 +66,20 @@ class Lowering:
         self.add(
             (self.row_index, *scope), namespace(tables).pad(tables, [(0, padded - rows), (0, 0)]), is_log
         )
+
+    def sweep(self) -> Indices:
+        """An order that carries the chains side by side, with one index open for each. Greedy orders miss it."""
+        if len(self.chains) < 2:
+            return ()
+        before: dict[int, list[int]] = defaultdict(list)
+        for causes, partial in self.chains:
+            for cause, index in zip(causes, partial):
+                before[cause].append(index)
+        # A cause of one chain alone is folded into that chain first, while its tensors are still small.
+        order = [index for cause, own in before.items() if len(own) == 1 for index in (cause, *own)]
+        order += [partial[-1] for _, partial in self.chains]
+        order += [index for cause, own in sorted(before.items()) if len(own) > 1 for index in (*own, cause)]
+        return tuple(order)
 
     def cover(self, indices: Iterable[int]) -> None:
         """Give each index that is in no tensor a table of ones, so that its states still count."""

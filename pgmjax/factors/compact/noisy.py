@@ -170,6 +170,7 @@ def per_parent(effects: Any, domain: Domain) -> list[Array]:
     *parents, child = domain.names
     if isinstance(effects, Mapping) and effects.keys() == set(parents):
         effects = [effects[name] for name in parents]
-    if isinstance(effects, Mapping) or not np.iterable(effects) or len(effects) != len(parents):
+    effects = list(effects) if np.iterable(effects) and not isinstance(effects, Mapping) else None
+    if effects is None or len(effects) != len(parents):
         raise ModelError(f"the CPD of {child} needs effects for each of its {len(parents)} parents")
     return [floats(each, f"the CPD of {child}: the effect of {name}") for name, each in zip(parents, effects)]
