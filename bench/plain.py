@@ -56,22 +56,47 @@ def _program(program, tables):
                 place = place * sizes[index] + codes[:, network.fixed.index(index)]
             tensors.append(jnp.asarray(array)[place])
             layouts.append((rows_index,) * bool(fixed) + free)
-        for out, a, b in program.steps:
-            roles = pairing(layouts[a], layouts[b], (rows_index, *program.indices[out]))
-            x = arranger(layouts[a], [roles.batch, roles.left, roles.summed, roles.summed_left], sizes)(
-                tensors[a]
-            )
-            y = arranger(layouts[b], [roles.batch, roles.summed, roles.right, roles.summed_right], sizes)(
-                tensors[b]
-            )
-            swap = rows_index in roles.right
-            first, second = (roles.right, roles.left) if swap else (roles.left, roles.right)
-            product = jnp.einsum(f"bmki,bknj->b{'nm' if swap else 'mn'}", x, y, precision="highest")
-            layout = roles.batch + first + second
-            rows_first = tuple(sorted(layout, key=lambda index: index != rows_index))
-            tensors.append(arranger(layout, [rows_first], sizes)(product))
-            layouts.append(rows_first)
+        _contract(program, tensors, layouts, sizes)
         outputs = [tensors[t].reshape(-1, volume(program.indices[t], sizes)) for t in program.outputs]
         return [output / output.sum(1, keepdims=True) for output in outputs]
 
     return run
+
+
+def plain_log_partition(model, log_scale):
+    """ln Z as a function of a model like this one, whose blocks hold logarithms. JAX differentiates it.
+
+    Having no rescaling, it must be told roughly what ln Z is, and takes a share of that from each table.
+    """
+    question = Question(model._product, gather(model.states, None, None), (), traced=True)
+    network, tables = question.shape.network, question.tables
+    program = prepare(network, tables, Task("total"), question.codes, current_options()).plan.program
+
+    def run(model):
+        flat = jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(model.to_markov())])
+        inputs = jnp.split(jnp.exp(flat - log_scale / len(program.inputs)), tables.bounds[1:-1])
+        tensors = [jnp.ones(()), *[inputs[network.tables[tensor]] for tensor in program.inputs]]
+        _contract(program, tensors, list(program.indices[: len(tensors)]), (*network.sizes, 1))
+        return log_scale + sum(jnp.log(tensors[root].sum()) for root in program.roots)
+
+    return run
+
+
+def _contract(program, tensors, layouts, sizes):
+    """Append each step's result and its layout."""
+    rows_index = len(sizes) - 1
+    for out, a, b in program.steps:
+        roles = pairing(layouts[a], layouts[b], (rows_index, *program.indices[out]))
+        x = arranger(layouts[a], [roles.batch, roles.left, roles.summed, roles.summed_left], sizes)(
+            tensors[a]
+        )
+        y = arranger(layouts[b], [roles.batch, roles.summed, roles.right, roles.summed_right], sizes)(
+            tensors[b]
+        )
+        swap = rows_index in roles.right
+        first, second = (roles.right, roles.left) if swap else (roles.left, roles.right)
+        product = jnp.einsum(f"bmki,bknj->b{'nm' if swap else 'mn'}", x, y, precision="highest")
+        layout = roles.batch + first + second
+        rows_first = tuple(sorted(layout, key=lambda index: index != rows_index))
+        tensors.append(arranger(layout, [rows_first], sizes)(product))
+        layouts.append(rows_first)

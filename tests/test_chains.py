@@ -145,7 +145,7 @@ def test_gradients_are_expected_counts_even_at_forbidden_pairs():
         )
 
     for spread in 1, 200:
-        model, lengths = batch(3, (3, 3), spread)
+        model, _ = batch(3, (3, 3), spread)
         by_unary, by_pair = gradient(*jax.tree.leaves(model))
         assert by_unary.dtype == np.float32
         assert_allclose(by_unary, model.marginals().stacked, atol=1e-4)

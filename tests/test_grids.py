@@ -123,3 +123,14 @@ def test_a_cut_for_each_row():
 def test_bad_input(build, message):
     with pytest.raises(pj.ModelError, match=message):
         build()
+
+
+def test_the_gradient_of_a_grid_with_large_steps():
+    rng = np.random.default_rng(0)
+    field, coupling = rng.normal(size=(8, 8)), (rng.normal(size=(7, 8)), rng.normal(size=(8, 7)))
+    gradient = jax.jit(jax.grad(lambda grid: grid.log_partition()))
+    # The stronger grid leaves the range of float32, and is done in logarithms.
+    for scale in 0.5, 20:
+        grid = pj.IsingGrid(scale * field, tuple(scale * each for each in coupling))
+        means = [marginal.values @ [-1, 1] for marginal in grid.marginals().values()]
+        assert_allclose(gradient(grid).field.ravel(), means, atol=1e-4)

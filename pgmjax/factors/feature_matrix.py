@@ -60,7 +60,8 @@ class FeatureMatrix:
                 )
             start += len(self.scopes[shape]) * prod(shape)
         check_result_fits(start)
-        self.matrix = Sparse(*map(np.concatenate, zip(*parts)), start)  # type: ignore[call-arg]
+        rows, columns, values = map(np.concatenate, zip(*parts))
+        self.matrix = Sparse(rows, columns, values, start)
         arrays = [*self.scopes.values(), *self.matrix[:3]]
         self._key = (len(features), tuple(self.scopes), *[array.tobytes() for array in arrays])
 
