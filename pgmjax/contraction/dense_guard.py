@@ -53,8 +53,8 @@ def _largest_products(lowered: "JaxProgram") -> list[Counter[int]]:
     """The sources of each dense step that no later step includes among its own."""
     sources: dict[int, Counter[int]] = {ONE: Counter()}
     largest, rescalings = {}, []
-    for out, a, b, kind, _ in lowered.dense:
-        if kind != "invert":
+    for out, a, b, _, _ in lowered.dense:
+        if out in lowered.steps.guarded:
             product = sources.get(a, Counter([a])) + sources.get(b, Counter([b]))
             if out in lowered.steps.fresh:
                 rescalings.append(product)

@@ -9,7 +9,7 @@ import numpy as np
 from pgmjax.contraction.arithmetic import Arithmetic, Logs, Values
 from pgmjax.contraction.decoding import decode
 from pgmjax.contraction.dense_guard import dense_is_safe
-from pgmjax.contraction.jax_steps import dense_step, result_layout
+from pgmjax.contraction.jax_steps import dense_step, result_layout, transposed_step
 from pgmjax.contraction.layout import ROWS, arranger, joined, positions_in
 from pgmjax.contraction.network import Indices
 from pgmjax.contraction.operands import Operands
@@ -47,19 +47,30 @@ class JaxProgram:
     """With `looped=False` every step is dense: slow to compile, but quick to differentiate in reverse."""
 
     def __init__(
-        self, program: Program, rescaled: frozenset[int], in_logs: bool, rows: int, looped: bool = True
+        self,
+        program: Program,
+        rescaled: frozenset[int],
+        in_logs: bool,
+        rows: int,
+        looped: bool = True,
+        mirrored: bool = False,
     ) -> None:
         self.program, self.sizes = program, program.network.sizes
         self.arithmetic: Arithmetic = Logs if in_logs else Values
         self.inputs = Operands(program.network, program.inputs)
-        self.steps = steps = Rescaled(program, rescaled)
+        self.steps = steps = Rescaled(program, rescaled, mirrored)
         before, self.dense, after = steps.split(0 if not looped else SMALL_IN_LOGS if in_logs else SMALL)
         # A dense step's layouts. The buffer keeps the order of `steps.indices`, with rows last.
         self.layouts = layouts = [
             (ROWS,) * batched + each for batched, each in zip(steps.batched, steps.indices)
         ]
+        self.transposed = steps.transposes(self.dense) if mirrored else {}
         for op in self.dense:
-            layouts[op.out] = result_layout(layouts[op.a], layouts[op.b], steps.indices[op.out])
+            layouts[op.out] = (
+                layouts[self.transposed[op.out].tensor]
+                if op.out in self.transposed
+                else result_layout(layouts[op.a], layouts[op.b], steps.indices[op.out])
+            )
         # What is read from the buffer at the end, each over the indices that it is spread over.
         wanted: list[tuple[int, Indices]] = [(tensor, ()) for tensor in (*program.roots, *steps.scales)]
         if program.task.kind == "marginals":
@@ -120,6 +131,9 @@ class JaxProgram:
             return jnp.broadcast_to(array, (len(array), rows))
 
         for out, a, b, kind, _ in self.dense:
+            if out in self.transposed:
+                tensors[out] = transposed_step(self.transposed[out], read, self.layouts, self.sizes)
+                continue
             layouts = self.layouts[a], self.layouts[b], self.layouts[out]
             tensors[out] = dense_step(read(a), read(b), *layouts, self.sizes, kind, arithmetic)
         safe = True

@@ -49,7 +49,7 @@ class Program:
         self._removals: dict[int, tuple[int, int]] = {}
         self.roots = self._forward(path, sliced or task.kind == "gradient")
         self.forward = len(self.steps)
-        self._adjoints = dict.fromkeys(self.roots, ONE)
+        self.adjoints = dict.fromkeys(self.roots, ONE)
         if task.kind == "marginals":
             self._marginals()
         elif task.kind == "gradient":
@@ -148,17 +148,19 @@ class Program:
 
     def _adjoint(self, tensor: int) -> int:
         """The derivative of the total by a forward tensor: the contraction of all the others."""
-        adjoints, consumers, indices = self._adjoints, self._consumers, self.indices
+        adjoints, consumers, indices = self.adjoints, self._consumers, self.indices
         trail, first = [], len(self.inputs) + 1
+        # A gradient's adjoints may each be rescaled as their own tensor was, so none is shared.
+        each_its_own = self.task.kind == "gradient"
         while tensor not in adjoints:
             trail.append(tensor)
             tensor = consumers[tensor][0]
         adjoint = adjoints[tensor]
         for tensor in reversed(trail):
             out, sibling = consumers[tensor]
-            if adjoint == ONE and indices[sibling] == indices[tensor]:
+            if adjoint == ONE and indices[sibling] == indices[tensor] and not each_its_own:
                 adjoint = sibling
-            elif sibling != ONE:
+            elif sibling != ONE or each_its_own:
                 both = indices[adjoint] + indices[sibling]
                 kept = tuple([index for index in indices[tensor] if index in both])
                 adjoint = self._step(adjoint, sibling, kept, self.flops[out - first])

@@ -17,7 +17,7 @@ _USUAL_BITS = 10
 
 
 def to_rescale(
-    program: Program, tables: Tables | None, dtype: np.dtype[Any], in_logs: bool
+    program: Program, tables: Tables | None, dtype: np.dtype[Any], in_logs: bool, mirrored: bool = False
 ) -> frozenset[int]:
     """The tensors to bring back to a sum of about 1, because their entries may have sunk too far.
 
@@ -33,10 +33,11 @@ def to_rescale(
         ]
         # At least a bit each, since sums make entries grow too.
         loads = [(min(each, 1024) + 1) / -int(np.finfo(dtype).minexp) for each in bits]
+    chosen = set(program.roots if mirrored else ())
     if sum(loads) < (0.95 if tables is not None else _MOST):
-        return frozenset()
-    loads, chosen = [0, *loads], set()
-    for _, a, b in program.steps:
+        return frozenset(chosen)
+    loads = [0, *loads]
+    for _, a, b in program.steps[: program.forward if mirrored else None]:
         for tensor in sorted((a, b), key=program.volumes.__getitem__):
             if loads[a] + loads[b] > _MOST and loads[tensor] > 2 * _RESCALED and tensor > len(program.inputs):
                 chosen.add(tensor)
@@ -55,37 +56,82 @@ class Operation(NamedTuple):
     flops: int
 
 
+class Transpose(NamedTuple):
+    """A backward step as the `forward` one in reverse, from its result's `adjoint` to that of one operand."""
+
+    forward: Operation
+    tensor: int
+    adjoint: int
+
+
 @final
 class Rescaled:
-    """The steps, with some results rescaled. The total is the product of the roots over that of `scales`."""
+    """The steps, with some results rescaled. The total is the product of the roots over that of `scales`.
 
-    def __init__(self, program: Program, fresh: frozenset[int]) -> None:
+    In a `mirrored` gradient, an adjoint takes the scale of its own tensor, and the product of the two
+    then sums to about 1. What underflows in an adjoint is so small a probability, and needs no guard
+    where the derivatives wanted are probabilities: those by logarithms. The other steps are `guarded`.
+    """
+
+    def __init__(self, program: Program, fresh: frozenset[int], mirrored: bool = False) -> None:
         self.indices: list[Indices] = list(program.indices)
         self.volumes, self.batched = list(program.volumes), list(program.batched)
         self.operations: list[Operation] = []
         self.scales: list[int] = []
-        self.fresh = fresh
+        self.fresh, self._adjoints = fresh, program.adjoints
+        self.guarded: set[int] = set()
+        # The scale that each adjoint is to take. The root's adjoint is ONE.
+        borrowed: dict[int, int] = {}
         for at, ((out, a, b), flops) in enumerate(zip(program.steps, program.flops)):
             kind: Kind = "max" if out in program.maximising else "sum"
+            if a == ONE and at >= program.forward:
+                a = borrowed.get(ONE, ONE)
             if self.batched[b] > self.batched[a]:
                 a, b = b, a
-            if out not in fresh:
-                self.operations.append(Operation(out, a, b, kind, flops))
-                continue
-            raw, scale, size = self._tensor(out, self.indices[out]), self._tensor(out, ()), self.volumes[out]
-            self.operations += [
-                Operation(raw, a, b, kind, flops),
-                Operation(scale, raw, ONE, "invert", size),
-                Operation(out, raw, scale, "sum", size),
-            ]
-            if at < program.forward:
-                self.scales.append(scale)
+            self.batched[out], size = self.batched[a], self.volumes[out]
+            raw = self._tensor(out, self.indices[out]) if out in fresh or out in borrowed else out
+            self.operations.append(Operation(raw, a, b, kind, flops))
+            if out in fresh:
+                scale = self._tensor(out, ())
+                self.operations += [
+                    Operation(scale, raw, ONE, "invert", size),
+                    Operation(out, raw, scale, "sum", size),
+                ]
+                if at < program.forward:
+                    self.scales.append(scale)
+                if mirrored:
+                    borrowed[program.adjoints[out]] = scale
+            elif out in borrowed:
+                self.operations.append(Operation(out, raw, borrowed[out], "sum", size))
+            if at < program.forward or not mirrored:
+                self.guarded.update((raw, out))
 
     def _tensor(self, like: int, indices: Indices) -> int:
         self.indices.append(indices)
         self.volumes.append(self.volumes[like] if indices else 1)
         self.batched.append(self.batched[like])
         return len(self.indices) - 1
+
+    def transposes(self, among: list[Operation]) -> dict[int, Transpose]:
+        """A gradient's steps that reverse another of these, with adjoints that are shaped as their tensors."""
+        made, scales = {op.out for op in among}, set(self.scales)
+        # Each rescaled tensor, and what it was before.
+        raw = {op.out: op.a for op in among if op.b in scales}
+        rescaled = {a: out for out, a in raw.items()}
+        found: dict[int, Transpose] = {}
+
+        def alike(a: int, b: int) -> bool:
+            return set(self.indices[a]) == set(self.indices[b]) and self.batched[a] == self.batched[b]
+
+        for op in among:
+            adjoint = self._adjoints.get(rescaled.get(op.out, op.out), ONE)
+            if adjoint == ONE or op.out in raw or not alike(adjoint, op.out):
+                continue
+            for tensor in {op.a, op.b} - {ONE}:
+                own = raw.get(self._adjoints[tensor], self._adjoints[tensor])
+                if own in made and alike(own, tensor):
+                    found[own] = Transpose(op, tensor, adjoint)
+        return found
 
     def split(self, small: int) -> tuple[list[Operation], list[Operation], list[Operation]]:
         """The small steps that need no large one; the large ones and those between; and the small ones left."""
