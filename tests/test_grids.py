@@ -97,6 +97,13 @@ def test_no_scale_overflows_the_integers(scale):
     assert cut.bound < 1e-10 * scale
 
 
+def test_a_cut_of_a_network_with_a_compact_cpd():
+    model = pj.BayesianNetwork(
+        [pj.TableCPD("a", [], [0.4, 0.6]), pj.NoisyOr("y", ["a"], probs=[0.9], leak=0.1)]
+    )
+    assert_allclose(min_cut(model).energy, -np.log(0.6 * 0.91))
+
+
 def test_a_cut_for_each_row():
     grid = pj.PottsGrid([[[0, 1], [0, 0], [0, 0]]], np.inf, states=["sky", "sea"])
     frame = pd.DataFrame({1: [None, "sea", "sea"], 2: [None, None, "sky"]})

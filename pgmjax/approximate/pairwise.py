@@ -34,7 +34,8 @@ def energies(product: Product, known: Array, soft: dict[int, Array]) -> Energies
         )
     stacks = [(np.array([[variable]]), -log(weights)[None]) for variable, weights in soft.items()]
     for block in product.validated().blocks:
-        form, logs = block.form, block.parameters if block.form.is_log else log(block.parameters)
+        form, table = block.form, block.parameters
+        logs = table.to_table().log_values if form.compact else table if form.is_log else log(table)
         stacks.append((form.indices, np.broadcast_to(-logs, (form.length, *form.shape))))
     constant, unary = 0.0, np.zeros((len(domain), 2))
     pairs, tables = [np.empty((0, 2), np.int64)], [np.empty((0, 2, 2))]

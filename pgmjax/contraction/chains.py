@@ -5,6 +5,7 @@ that is exact to rounding.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -131,14 +132,14 @@ def _by_products(links: Links) -> tuple[Array, Array]:
     xp, pairwise = namespace(*links), links.pairwise[..., 0].swapaxes(1, 2)
     limits, tops = np.finfo(pairwise.dtype), _top(pairwise, 2)
     least = float(limits.tiny / limits.eps) * pairwise.shape[1]
+    log_above = _log_above.fun if xp is np else _log_above
     exactly = {} if xp is np else {"precision": jax.lax.Precision.HIGHEST}
 
     def step(message: Array, unary: Array, linked: Array, matrix: Array, top: Array) -> Array:
         scores = message + unary
         weights = xp.exp(scores - _top(scores, 0))
         sums = xp.where(linked, xp.matmul(matrix, weights, **exactly), weights.sum(0, keepdims=True))
-        logs = xp.log(xp.where(sums > least, sums, 1)) + xp.where(linked, top, 0)
-        return xp.where(sums > least, logs, -np.inf)
+        return log_above(sums, least) + xp.where(linked, top, 0)
 
     unary, linked = links.unary[:-1], links.linked[:, None]
     found = scan(step, xp.zeros_like(links.unary[0]), unary, linked, xp.exp(pairwise - tops), tops)
@@ -146,6 +147,19 @@ def _by_products(links: Links) -> tuple[Array, Array]:
     possible = (found[:-1] + unary > -np.inf).astype(found.dtype)
     reached = xp.matmul((pairwise > -np.inf).astype(found.dtype), possible) > 0
     return found, (reached & linked & (found[1:] == -np.inf)).any()
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _log_above(sums: Array, least: float) -> Array:
+    xp = namespace(sums)
+    return xp.log(xp.where(sums > least, sums, 0))
+
+
+@_log_above.defjvp
+def _(least: float, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    # One array for each step to store, where differentiating a guarded logarithm stores three.
+    sums = primals[0]
+    return _log_above(sums, least), tangents[0] / namespace(sums).where(sums > least, sums, np.inf)
 
 
 def _in_logs(links: Links, reduce: Callable[[Array, int], Array]) -> Array:

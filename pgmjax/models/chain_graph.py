@@ -18,6 +18,7 @@ from pgmjax.core.errors import ImpossibleRowsWarning, ModelError, listing, sugge
 from pgmjax.core.names import Name, Names
 from pgmjax.core.options import options
 from pgmjax.factors.block import FactorBlock
+from pgmjax.factors.compact.base import CompactCPD
 from pgmjax.factors.factor import Factor, Table
 from pgmjax.factors.limits import check_tables_fit
 from pgmjax.factors.table_cpd import TableCPD
@@ -102,7 +103,7 @@ class ChainGraph(Lowered):
         return MarkovNetwork(factors + divisors, self.states)
 
 
-def _check_complete(graph: nx.Graph, component: Component, factor: Table) -> None:
+def _check_complete(graph: nx.Graph, component: Component, factor: Table | CompactCPD) -> None:
     for a, b in combinations(factor.scope, 2):
         if (
             graph.has_edge(a, b)
