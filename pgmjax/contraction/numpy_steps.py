@@ -4,8 +4,10 @@ A tensor has one axis for each index of its layout. Each function here returns t
 layout of its result.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import product
+from math import prod
 from typing import TypeAlias
 
 import numpy as np
@@ -16,7 +18,7 @@ from pgmjax.core.arrays import Array, log_sum_exp
 
 Step: TypeAlias = Callable[[Array, Array], Array]
 
-_CHUNK = 2**16
+_CHUNK = 2**15
 
 
 def small_step(a: str, b: str, out: str) -> Step:
@@ -89,34 +91,52 @@ def log_step(
         b, roles.summed_right, [roles.summed, *[() if g is roles.left else g for g in groups]], sizes, lone
     )
     layout = groups[0] + groups[1] + groups[2]
-    terms = max(1, _CHUNK // volume(layout, sizes))
 
     def step(x: Array, y: Array) -> Array:
         x, y = first(x), second(y)
         if len(x) == 1:
             return x + y
-        if len(x) <= terms:
+        shape = tuple(map(max, x.shape[1:], y.shape[1:]))
+        if len(x) * prod(shape) <= _CHUNK:
             return lone(x + y, 0)
-        # A few terms at a time, so that the product over all of the step's indices is never stored.
-        parts = [slice(start, start + terms) for start in range(0, len(x), terms)]
-        top = x[0] + y[0]
-        for part in parts:
-            each = x[part] + y[part]
-            np.maximum(top, each[0] if terms == 1 else each.max(0), out=top)
-        if maximise:
-            return top
-        np.maximum(top, np.finfo(top.dtype).min, out=top)
-        total = np.zeros_like(top)
-        for part in parts:
-            each = x[part] + y[part]
-            each -= top
-            np.exp(each, out=each)
-            total += each[0] if terms == 1 else each.sum(0)
-        np.log(total, out=total)
-        total += top
-        return total
+        x, y, out = (
+            np.broadcast_to(x, (len(x), *shape)),
+            np.broadcast_to(y, (len(x), *shape)),
+            np.empty(shape, x.dtype),
+        )
+        for block in _blocks(shape):
+            _reduce_block(x[:, *block], y[:, *block], out[block], maximise)
+        return out
 
     return _finished(step, layout, sizes)
+
+
+def _blocks(shape: tuple[int, ...]) -> Iterator[tuple[slice, ...]]:
+    """An array in parts that fit the cache, with the last axis as whole as it can be."""
+    room, cuts = _CHUNK, []
+    for size in reversed(shape):
+        cuts.append([slice(start, start + room) for start in range(0, size, room)])
+        room = max(1, room // size)
+    return product(*reversed(cuts))
+
+
+def _reduce_block(x: Array, y: Array, out: Array, maximise: bool) -> None:
+    """A few terms at a time, so that the product over all of a step's indices is never stored."""
+    count = max(1, _CHUNK // out.size)
+
+    def terms() -> Iterator[Array]:
+        return (x[start : start + count] + y[start : start + count] for start in range(0, len(x), count))
+
+    out[...] = -np.inf
+    for each in terms():
+        np.maximum(out, each[0] if count == 1 else each.max(0), out=out)
+    if not maximise:
+        np.maximum(out, np.finfo(out.dtype).min, out=out)
+        total = np.zeros_like(out)
+        for each in terms():
+            np.exp(np.subtract(each, out, out=each), out=each)
+            total += each[0] if count == 1 else each.sum(0)
+        out += np.log(total)
 
 
 def _reader(

@@ -150,7 +150,7 @@ def find_order(
 
 def _budget(cost: int, runs: float) -> float:
     """How long the search may take, in multiply-adds."""
-    return min(cost * runs / 2, max(_SEARCH_FOR_MANY_ROWS, min(cost * 2, _MOST_SEARCH)))
+    return min(cost * runs / 2, max(_SEARCH_FOR_MANY_ROWS, min(cost * min(runs, 4) / 4, _MOST_SEARCH)))
 
 
 def _attempts() -> Iterator[tuple[Heuristic, int | None]]:
