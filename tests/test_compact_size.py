@@ -89,6 +89,16 @@ def test_the_marginals_of_many_findings_are_found_one_by_one():
     assert_allclose(marginals[5].values, bn.query(5, {"f0": 0}).values)
 
 
+def test_too_many_findings_are_refused_without_lowering_them_all(monkeypatch):
+    rng = np.random.default_rng(0)
+    bn = with_roots(*[pj.NoisyOr(f"f{j}", rng.permutation(80)[:60], np.full(60, 0.1)) for j in range(90)])
+    lowered, lower = [], pj.NoisyOr.lower
+    monkeypatch.setattr(pj.NoisyOr, "lower", lambda cpd, *rest: lowered.append(cpd) or lower(cpd, *rest))
+    with pj.options(work_limit=1e6), pytest.raises(pj.TooLarge, match=r"90 unobserved leaves.*variables="):
+        bn.marginals()
+    assert len(lowered) == 1
+
+
 def test_a_wide_logistic_is_scored_sampled_and_differentiated():
     weights = np.random.default_rng(0).normal(size=80)
     bn = with_roots(pj.LogisticCPD("y", CAUSES, weights, -0.5), prior=0.5)

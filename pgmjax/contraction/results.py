@@ -16,7 +16,7 @@ class Result(NamedTuple):
     """
 
     log_total: Array
-    values: Array | None = None
+    values: Array = None
 
 
 def normalised(stacked: Array, segments: Segments, in_logs: bool) -> Array:

@@ -106,7 +106,7 @@ def _cases(domain: Domain, cases: Cases) -> Evidence:
         codes, invalid = jax.numpy.where(wrong, 0, codes), wrong.any(1)
     else:
         complete &= np.array(check_codes(cases.variables, codes, sizes), bool)
-    order = np.lexsort((numbers, ~complete))
+    order = np.lexsort((np.array(numbers, int), ~complete))
     ordered, hard = tuple([numbers[at] for at in order]), int(complete.sum())
     codes = codes.T if ordered == numbers else codes.T[order]
     return Evidence(ordered[:hard], ordered[hard:], codes.astype(np.int32), {}, shape, cases.index, invalid)

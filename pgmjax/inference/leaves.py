@@ -8,13 +8,17 @@ import numpy as np
 
 from pgmjax.contraction.network import Indices, Task
 from pgmjax.contraction.results import Result
+from pgmjax.core.errors import TooLarge, listing
 from pgmjax.core.options import current_options
 from pgmjax.core.progress import with_progress
+from pgmjax.factors.compact.fold import FoldedCPD
 from pgmjax.inference.patterns import cost_of, overhead_of
 from pgmjax.inference.question import Question
 
 # Planning makes up most of the work of many passes, so they may take this many times the work limit.
 _PATIENCE = 8
+# No network this wide can be contracted.
+_HOPELESS_WIDTH = 40
 
 
 def ask_marginals(question: Question) -> Result:
@@ -27,11 +31,19 @@ def ask_marginals(question: Question) -> Result:
     def of(variables: Indices) -> tuple[Question, Task]:
         return Question(product, evidence, variables, question.traced), Task("marginals", variables)
 
-    if (together := cost_of(question, task)) < overhead_of(question):
+    together = np.inf if _entangled(question, leaves) else cost_of(question, task)
+    if together < overhead_of(question):
         return question.ask(task)
     rest, alone = tuple(sorted(set(unknown).difference(leaves))), of(leaves[:1])
     apart = len(leaves) * (cost_of(*alone) + overhead_of(alone[0]))
-    if apart >= together or apart > _PATIENCE * current_options().work_limit * question.rows:
+    too_slow = apart > _PATIENCE * current_options().work_limit * question.rows
+    if too_slow and together == np.inf:
+        raise TooLarge(
+            f"{len(leaves):,} unobserved leaves ({listing(product.domain.subset(leaves), 4)}) each couple their "
+            f"parents, and their marginals would take about {apart:.3g} multiply-adds. "
+            "Name those that you need in variables=, or raise pj.options(work_limit=...)."
+        )
+    if too_slow or apart >= together:
         return question.ask(task)
     log_total, values = Question.ask(*of(rest))
     tables = [] if values is None else [values]
@@ -43,6 +55,30 @@ def ask_marginals(question: Question) -> Result:
     return Result(
         log_total, xp.concatenate([xp.broadcast_to(t, (len(t), question.rows)) for t in tables])[order]
     )
+
+
+def _entangled(question: Question, leaves: Indices) -> bool:
+    """Whether the leaves' chains alone make one pass hopeless, which planning would take far longer to find.
+
+    A graph is at least as wide as the least degree in any part of it, here that of chains and their causes.
+    """
+    if len(leaves) < _HOPELESS_WIDTH:
+        return False
+    product, structure = question.product, question.product.structure
+    chains = [
+        structure.owners[v] for v in leaves if isinstance(product.compact[structure.owners[v]], FoldedCPD)
+    ]
+    free = np.array(product.domain.sizes) > 1
+    free[question.evidence.variables] = False
+    causes = np.array([cause for chain in chains for cause in structure.scopes[chain][:-1]], int)
+    owners = np.repeat(np.arange(len(chains)), [len(structure.scopes[chain]) - 1 for chain in chains])
+    kept = free[causes]
+    while len(causes := causes[kept]):
+        owners = owners[kept]
+        kept = np.minimum(np.bincount(causes)[causes], np.bincount(owners)[owners]) >= _HOPELESS_WIDTH
+        if kept.all():
+            return True
+    return False
 
 
 def _leaves(question: Question) -> Indices:

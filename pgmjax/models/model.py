@@ -176,11 +176,11 @@ def listed(factors: Any, kinds: tuple[type, ...], model: str) -> list[Any]:
         raise ModelError(
             f"a {model} is built from a list, each a {names}, not from a {type(factors).__name__}"
         )
-    factors = list(factors)
-    for at, factor in enumerate(factors):
+    items = list(factors)
+    for at, factor in enumerate(items):
         if not isinstance(factor, kinds):
             raise ModelError(f"item {at} of a {model} must be a {names}, not a {type(factor).__name__}")
-    return factors
+    return items
 
 
 @final

@@ -94,7 +94,8 @@ class LabelledCPD(ABC):
     @property
     def states(self) -> Domain:
         """Each variable's labels."""
-        return self._labelled.signature.domain
+        cpd: LabelledCPD = self._labelled
+        return cpd.signature.domain
 
     def _positions(self, labels: Mapping[Name, Any]) -> dict[int, int]:
         states = self.states
