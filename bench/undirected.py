@@ -31,7 +31,7 @@ def ising():
     grid = pj.IsingGrid(field, (down, across))
     log_z, ours = grid.log_partition(), pj.IsingGrid.log_partition
     functions = [ours, jax.value_and_grad(ours), jax.value_and_grad(plain_log_partition(grid, round(log_z)))]
-    (alone, both, plain), firsts, times = side_by_side(functions, jax.tree.map(jnp.asarray, grid))
+    (alone, both, plain), firsts, times = side_by_side(functions, jax.tree.map(jnp.asarray, grid), turns=150)
     assert_allclose([alone, both[0], plain[0]], log_z, rtol=1e-5)
     for mine, theirs in zip(jax.tree.leaves(both[1]), jax.tree.leaves(plain[1])):
         assert_allclose(mine, theirs, atol=1e-4)
