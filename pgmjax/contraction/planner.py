@@ -22,7 +22,7 @@ from pgmjax.graph.elimination import Elimination, Heuristic, adjacency_of, elimi
 
 # No amount of searching brings a first attempt this costly within reach.
 _HOPELESS = 2**100
-_OUT_OF_REACH = 2**45
+_OUT_OF_REACH = 2**48
 # The search is limited to the time of about this many multiply-adds: some fifteen seconds.
 _MOST_SEARCH = 2**34
 _SEARCH_FOR_MANY_ROWS = 2**29
@@ -128,7 +128,7 @@ def find_order(
     # An order that adds no edge has the smallest cliques there can be, and its cost cannot fall far.
     ends = sum(map(len, adjacency)) - sum([len(adjacency[index] & kept) for index in kept])
     perfect = 2 * sum(map(len, best.neighbours)) == ends
-    reach = _OUT_OF_REACH >> 8 if perfect else _OUT_OF_REACH
+    reach = _OUT_OF_REACH >> 11 if perfect else _OUT_OF_REACH
     found, spent = [best], 0.0
     for tries, (heuristic, seed) in enumerate(() if perfect else _attempts()):
         spent += _search_time(best)
