@@ -4,7 +4,7 @@ import argparse
 import sys
 
 import pgmjax as pj
-from bench import exact, graph, local_models, undirected
+from bench import exact, gaussian, graph, local_models, undirected
 from bench.networks import NAMES
 
 PARTS = {
@@ -15,6 +15,7 @@ PARTS = {
     "loading": exact.loading,
     "local-models": lambda _: local_models.main(),
     "undirected": lambda _: undirected.main(),
+    "gaussian": lambda _: gaussian.main(),
     "graph": lambda _: not graph.main(),
 }
 

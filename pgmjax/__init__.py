@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from pgmjax import approximate as approximate
+    from pgmjax import families as families
     from pgmjax import graph as graph
     from pgmjax import io as io
     from pgmjax.core.cases import Cases as Cases
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from pgmjax.core.errors import TooLarge as TooLarge
     from pgmjax.core.options import options as options
     from pgmjax.factors.block import FactorBlock as FactorBlock
+    from pgmjax.factors.canonical import CanonicalFactor as CanonicalFactor
     from pgmjax.factors.compact.deterministic import DeterministicCPD as DeterministicCPD
     from pgmjax.factors.compact.logistic import LogisticCPD as LogisticCPD
     from pgmjax.factors.compact.noisy import NoisyAnd as NoisyAnd
@@ -30,7 +32,11 @@ if TYPE_CHECKING:
     from pgmjax.factors.compact.tree import TreeCPD as TreeCPD
     from pgmjax.factors.factor import Factor as Factor
     from pgmjax.factors.features import Feature as Feature
+    from pgmjax.factors.gaussian import Gaussian as Gaussian
+    from pgmjax.factors.linear_gaussian import LinearGaussian as LinearGaussian
+    from pgmjax.factors.mixture import Mixture as Mixture
     from pgmjax.factors.table_cpd import TableCPD as TableCPD
+    from pgmjax.factors.threshold import ThresholdCPD as ThresholdCPD
     from pgmjax.io import load as load
     from pgmjax.models.bayesian import BayesianNetwork as BayesianNetwork
     from pgmjax.models.chain import chain as chain
@@ -38,6 +44,7 @@ if TYPE_CHECKING:
     from pgmjax.models.conditional_network import ConditionalBayesianNetwork as ConditionalBayesianNetwork
     from pgmjax.models.crf import CRF as CRF
     from pgmjax.models.encapsulated import EncapsulatedCPD as EncapsulatedCPD
+    from pgmjax.models.gmrf import GMRF as GMRF
     from pgmjax.models.grids import IsingGrid as IsingGrid
     from pgmjax.models.grids import PottsGrid as PottsGrid
     from pgmjax.models.log_linear import LogLinearModel as LogLinearModel
@@ -45,10 +52,11 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
-_PACKAGES = ("approximate", "graph", "io")
+_PACKAGES = ("approximate", "families", "graph", "io")
 _HOMES = {
     "BayesianNetwork": "models.bayesian",
     "CRF": "models.crf",
+    "CanonicalFactor": "factors.canonical",
     "Cases": "core.cases",
     "ChainGraph": "models.chain_graph",
     "ConditionalBayesianNetwork": "models.conditional_network",
@@ -60,12 +68,16 @@ _HOMES = {
     "FactorBlock": "factors.block",
     "Feature": "factors.features",
     "FormatError": "core.errors",
+    "GMRF": "models.gmrf",
+    "Gaussian": "factors.gaussian",
     "ImpossibleEvidence": "core.errors",
     "ImpossibleRowsWarning": "core.errors",
     "IsingGrid": "models.grids",
+    "LinearGaussian": "factors.linear_gaussian",
     "LogLinearModel": "models.log_linear",
     "LogisticCPD": "factors.compact.logistic",
     "MarkovNetwork": "models.markov",
+    "Mixture": "factors.mixture",
     "ModelError": "core.errors",
     "NoisyAnd": "factors.compact.noisy",
     "NoisyMax": "factors.compact.noisy",
@@ -74,6 +86,7 @@ _HOMES = {
     "RuleCPD": "factors.compact.rules",
     "SymmetricCPD": "factors.compact.symmetric",
     "TableCPD": "factors.table_cpd",
+    "ThresholdCPD": "factors.threshold",
     "TooLarge": "core.errors",
     "TreeCPD": "factors.compact.tree",
     "chain": "models.chain",

@@ -1,4 +1,7 @@
 """Methods that are asked for by name, for models too wide to contract. Each result says how good it is."""
 
+from pgmjax.approximate.gauss_legendre import quadrature as quadrature
 from pgmjax.approximate.graph_cuts import MinCut as MinCut
 from pgmjax.approximate.graph_cuts import min_cut as min_cut
+from pgmjax.approximate.points import Estimate as Estimate
+from pgmjax.approximate.weighting import likelihood_weighting as likelihood_weighting

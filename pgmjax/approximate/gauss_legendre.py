@@ -1,6 +1,5 @@
 """Quadrature over the hidden continuous parents of discrete children."""
 
-import warnings
 from math import prod
 from typing import Any
 
@@ -8,10 +7,11 @@ import numpy as np
 
 from pgmjax.approximate.points import Average, Estimate, Problem, estimate
 from pgmjax.core.arrays import Array, constant, namespace
-from pgmjax.core.errors import EvidenceError, ImpossibleRowsWarning, TooLarge, listing
+from pgmjax.core.errors import EvidenceError, TooLarge, listing
 from pgmjax.core.matrices import set_at
 from pgmjax.factors.mixture import Mixture
 from pgmjax.factors.scoped import picked
+from pgmjax.inference.continuous.discrete import without_row_warnings
 from pgmjax.inference.continuous.probabilities import query
 
 # Panels end at these many standard deviations from each component's mean, and from each lone edge.
@@ -40,8 +40,7 @@ def quadrature(
             "Use pj.approximate.likelihood_weighting, a lower order, or fewer cases at a time."
         )
     fine = _average(problem, ends, order)
-    with warnings.catch_warnings(), np.errstate(invalid="ignore"):
-        warnings.simplefilter("ignore", ImpossibleRowsWarning)
+    with without_row_warnings(), np.errstate(invalid="ignore"):
         rough = _average(problem, ends, order - 2)
         errors = {name: abs(mean - rough.means[name]) for name, mean in fine.means.items()}
         return estimate(fine, abs(fine.log_prob - rough.log_prob), errors)
@@ -51,8 +50,7 @@ def _panel_ends(problem: Problem, variable: int) -> Array:
     """(rows, ends) in order: around where the other evidence puts a variable, and around its children's edges."""
     own, given = problem.joint.variables, problem.given
     name = own.continuous.names[variable]
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", ImpossibleRowsWarning)
+    with without_row_warnings():
         found = query(problem.relaxed, given, own.asked([name]))
     gaussians = found.components if isinstance(found, Mixture) else found
     count = prod(found.weights.sizes) if isinstance(found, Mixture) else 1

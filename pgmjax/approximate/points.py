@@ -4,18 +4,18 @@ With those parents fixed the rest is exact. So a method chooses weighted points 
 exact question is asked with a row for each point, and the answers are averaged.
 """
 
-import warnings
 from typing import Any, NamedTuple, final
 
 import numpy as np
 
 from pgmjax.core.arrays import Array, is_traced, log_sum_exp, namespace
-from pgmjax.core.errors import ImpossibleRowsWarning, ModelError
+from pgmjax.core.errors import ModelError
 from pgmjax.core.names import Name
 from pgmjax.factors.factor import Factor
 from pgmjax.factors.scoped import scalar
 from pgmjax.inference.continuous import probabilities
 from pgmjax.inference.continuous.conditionals import Conditionals
+from pgmjax.inference.continuous.discrete import without_row_warnings
 from pgmjax.inference.continuous.given import Given
 from pgmjax.inference.continuous.posteriors import Posteriors
 from pgmjax.inference.question import report_impossible
@@ -72,14 +72,13 @@ class Problem:
 
     def at(self, points: Array) -> Given:
         """The evidence with a further axis of points, from their (hidden, rows, points) values."""
-        given = self.given.repeated(points.shape[-1])
+        given: Given = self.given.repeated(points.shape[-1])
         return given.with_values(self.hidden, points.reshape(len(points), given.rows))
 
     def average(self, given: Given, log_weights: Array) -> Average:
         """The weighted sum of the exact answers, for (*rows, points) weights."""
-        with warnings.catch_warnings():
+        with without_row_warnings():
             # A point that the evidence rules out only has no weight.
-            warnings.simplefilter("ignore", ImpossibleRowsWarning)
             logs = probabilities.log_partition(self.joint, given) + log_weights
             found = probabilities.marginals(self.joint, given, self.asked)
         xp, log_prob = namespace(logs), log_sum_exp(logs, -1)

@@ -1,6 +1,5 @@
 """Likelihood weighting, for discrete children of continuous parents."""
 
-import warnings
 from math import log
 from typing import Any
 
@@ -9,9 +8,10 @@ import numpy as np
 
 from pgmjax.approximate.points import Estimate, Problem, estimate
 from pgmjax.core.arrays import constant, namespace
-from pgmjax.core.errors import EvidenceError, ImpossibleEvidence, ImpossibleRowsWarning
+from pgmjax.core.errors import EvidenceError, ImpossibleEvidence
 from pgmjax.core.seeds import check_draws
 from pgmjax.inference.continuous.assignments import sample
+from pgmjax.inference.continuous.discrete import without_row_warnings
 from pgmjax.inference.continuous.probabilities import log_partition
 
 
@@ -33,8 +33,7 @@ def likelihood_weighting(
         raise EvidenceError(f"n must be at least 2 for the error to be estimated, not {n}")
     problem = Problem(model, given, variables, likelihood)
     given, relaxed = problem.given, problem.relaxed
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", ImpossibleRowsWarning)
+    with without_row_warnings():
         draws = constant(sample(relaxed, given, n, seed).values)
         points = draws.reshape(given.rows, n, draws.shape[-1]).transpose(2, 0, 1)[
             np.array(problem.hidden, np.intp)

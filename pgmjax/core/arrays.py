@@ -74,3 +74,12 @@ def log_sum_exp(array: Array, axis: int | tuple[int, ...]) -> Array:
 def constant(array: Array) -> Array:
     """The array, held fixed under differentiation."""
     return jax.lax.stop_gradient(array) if isinstance(array, jax.core.Tracer) else array
+
+
+def traced_dtype(*trees: object) -> Any:
+    """The precision of a call on these arguments: that of their traced floats. None if nothing is traced."""
+    tracers = [leaf for leaf in jax.tree.leaves(trees) if isinstance(leaf, jax.core.Tracer)]
+    floats = {tracer.dtype for tracer in tracers if jnp.issubdtype(tracer.dtype, jnp.floating)}
+    if not floats:
+        return jax.dtypes.canonicalize_dtype(np.float64) if tracers else None
+    return np.dtype(np.float64 if np.dtype(np.float64) in floats else np.float32)

@@ -32,6 +32,8 @@ class Cases:
     continuous: Names
     values: Array | None
     complete: tuple[bool, ...]
+    # The same for the continuous columns.
+    filled: tuple[bool, ...]
     index: "pd.Index | None" = None
 
     def __init__(
@@ -58,6 +60,7 @@ class Cases:
         expected = (*codes.shape[:-1], len(self.continuous))
         if (values is not None or self.continuous) and np.shape(self.values) != expected:  # type: ignore[arg-type]
             raise EvidenceError(f"values must have shape {expected}, one column for each continuous variable")
+        self.filled = () if self.values is None else check_values(self.continuous, self.values)
         self.states = None if states is None else _domain(self.variables, states)
         if is_traced(codes):
             self.codes, self.complete = codes, (False,) * len(self.variables)
@@ -70,8 +73,15 @@ class Cases:
     @classmethod
     def of(cls, domain: Domain, codes: Array, complete: tuple[bool, ...], index: Any = None) -> "Cases":
         """Cases from codes that are known to be valid."""
-        cases = cls.tree_unflatten((domain.names, domain, Names(), complete), (codes, None))
+        cases = cls.tree_unflatten((domain.names, domain, Names(), complete, ()), (codes, None))
         cases.index = index
+        return cases
+
+    def with_values(self, continuous: Names, values: Array, filled: tuple[bool, ...]) -> "Cases":
+        """These cases with continuous columns that are known to be valid."""
+        static = self.variables, self.states, continuous, self.complete, filled
+        cases = self.tree_unflatten(static, (self.codes, values))
+        cases.index = self.index
         return cases
 
     def __len__(self) -> int:
@@ -107,12 +117,13 @@ class Cases:
         return frame
 
     def tree_flatten(self) -> tuple[tuple[Array, Array], tuple[Any, ...]]:
-        return (self.codes, self.values), (self.variables, self.states, self.continuous, self.complete)
+        static = self.variables, self.states, self.continuous, self.complete, self.filled
+        return (self.codes, self.values), static
 
     @classmethod
     def tree_unflatten(cls, static: tuple[Any, ...], leaves: tuple[Array, Array]) -> "Cases":
         cases = object.__new__(cls)
-        cases.variables, cases.states, cases.continuous, cases.complete = static
+        cases.variables, cases.states, cases.continuous, cases.complete, cases.filled = static
         cases.codes, cases.values = leaves
         return cases
 
@@ -129,6 +140,17 @@ def check_codes(names: Names, codes: Array, sizes: Any) -> tuple[bool, ...]:
             f"(0 to {sizes[at] - 1}) nor -1 for a gap"
         )
     return tuple((least >= 0).tolist())
+
+
+def check_values(names: Names, values: Array, index: Any = None) -> tuple[bool, ...]:
+    """Refuse an infinite value, and say which columns have no gaps."""
+    if is_traced(values):
+        return (False,) * len(names)
+    if (infinite := np.isinf(values)).any():
+        at = np.argwhere(infinite)[0]
+        row = "" if len(at) == 1 else f"row {at[0] if index is None else index[at[0]]}, column "
+        raise EvidenceError(f"{row}{names[at[-1]]}: {values[tuple(at)]} is neither finite nor NaN for a gap")
+    return tuple((~np.isnan(values).any(tuple(range(values.ndim - 1)))).tolist())
 
 
 def row_index(shape: tuple[int, ...], index: "pd.Index | None") -> "pd.Index":

@@ -41,10 +41,14 @@ class MostProbable(NamedTuple):
             )
         assert self.cases.states is not None
         codes = np.moveaxis(np.asarray(self.cases.codes), -1, 0)
-        return {
-            name: np.fromiter((*labels, None), object)[column]
-            for (name, labels), column in zip(self.cases.states.items(), codes)
+        labels = {
+            name: np.fromiter((*states, None), object)[column]
+            for (name, states), column in zip(self.cases.states.items(), codes)
         }
+        if self.cases.values is None:
+            return labels
+        values = np.moveaxis(np.asarray(self.cases.values), -1, 0)
+        return labels | dict(zip(self.cases.continuous, values if values.ndim > 1 else values.tolist()))
 
 
 def most_probable(product: Product, evidence: Evidence, variables: Indices) -> MostProbable:

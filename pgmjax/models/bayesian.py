@@ -1,7 +1,7 @@
 """Bayesian networks."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any, final
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -10,12 +10,12 @@ from pgmjax.core.errors import EvidenceError, listing
 from pgmjax.core.labels import GAP
 from pgmjax.core.names import Name, Names
 from pgmjax.factors.compact.base import CPD
+from pgmjax.factors.continuous_cpd import ContinuousCPD
 from pgmjax.factors.table_cpd import TableCPD
 from pgmjax.models.directed import DirectedModel
 from pgmjax.models.markov import MarkovNetwork
 
 
-@final
 @jax.tree_util.register_pytree_node_class
 class BayesianNetwork(DirectedModel):
     """P(x) as a product of one CPD for each variable, whose parents form no cycle.
@@ -28,9 +28,19 @@ class BayesianNetwork(DirectedModel):
     """
 
     __slots__ = ()
+    _KINDS = *DirectedModel._KINDS, ContinuousCPD
 
-    def __init__(self, cpds: Iterable[CPD], states: Mapping[Name, Any] | None = None) -> None:
+    def __init__(self, cpds: Iterable[CPD | ContinuousCPD], states: Mapping[Name, Any] | None = None) -> None:
         self._connect(cpds, Names(), states or {})
+
+    def _build(self, factors: Sequence[Any], states: Mapping[Name, Any], order: list[Name]) -> None:
+        if not any(issubclass(kind, ContinuousCPD) for kind in set(map(type, factors))):
+            return super()._build(factors, states, order)
+        from pgmjax.models.hybrid import HybridNetwork
+
+        # A subclass has the other verbs, so that a discrete network never has to ask which kind it is.
+        self.__class__ = HybridNetwork
+        self._build(factors, states, order)
 
     def to_markov(self) -> MarkovNetwork:
         """The same distribution with each CPD as a factor, so that Z = 1 and the graph is the moral graph."""

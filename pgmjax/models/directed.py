@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from graphlib import CycleError, TopologicalSorter
-from typing import Any
+from typing import Any, ClassVar
 
 import networkx as nx
 
@@ -22,9 +22,10 @@ class DirectedModel(Model):
 
     __slots__ = ()
     _DIRECTED = True
+    _KINDS: ClassVar[tuple[type, ...]] = TableCPD, CompactCPD
 
-    def _connect(self, cpds: Iterable[CPD], inputs: Names, states: Mapping[Name, Any]) -> None:
-        cpds = listed(cpds, (TableCPD, CompactCPD), type(self).__name__)
+    def _connect(self, cpds: Iterable[Any], inputs: Names, states: Mapping[Name, Any]) -> None:
+        cpds = listed(cpds, self._KINDS, type(self).__name__)
         parents: dict[Name, tuple[Name, ...]] = dict.fromkeys(inputs, ())
         if len(parents) < len(inputs):
             raise ModelError(f"the inputs ({listing(inputs)}) name a variable twice")

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import combinations
-from typing import TYPE_CHECKING, Any, final
+from typing import TYPE_CHECKING, Any
 
 import jax
 import networkx as nx
@@ -11,6 +11,7 @@ import networkx as nx
 from pgmjax.core.errors import ModelError, listing
 from pgmjax.core.names import Name, as_names
 from pgmjax.factors.block import FactorBlock
+from pgmjax.factors.canonical import CanonicalFactor
 from pgmjax.factors.compact.base import CompactCPD
 from pgmjax.factors.factor import Factor, Table
 from pgmjax.factors.table_cpd import TableCPD
@@ -32,7 +33,6 @@ class FactorNode:
     number: int
 
 
-@final
 @jax.tree_util.register_pytree_node_class
 class MarkovNetwork(Model):
     """P(x) in proportion to a product of factors. Every factor counts, even one that is listed twice.
@@ -47,9 +47,18 @@ class MarkovNetwork(Model):
     __slots__ = ()
 
     def __init__(
-        self, factors: Iterable[Table | FactorBlock | CompactCPD], states: Mapping[Name, Any] | None = None
+        self,
+        factors: Iterable[Table | FactorBlock | CompactCPD | CanonicalFactor],
+        states: Mapping[Name, Any] | None = None,
     ) -> None:
-        tables = listed(factors, (Factor, TableCPD, FactorBlock, CompactCPD), "MarkovNetwork")
+        tables = listed(
+            factors, (Factor, TableCPD, FactorBlock, CompactCPD, CanonicalFactor), "MarkovNetwork"
+        )
+        if CanonicalFactor in set(map(type, tables)):
+            from pgmjax.models.gmrf import GMRF
+
+            # A subclass has the other verbs, so that a discrete network never has to ask which kind it is.
+            self.__class__ = GMRF
         self._build([t.to_factor() if isinstance(t, TableCPD) else t for t in tables], states or {}, [])
 
     @property

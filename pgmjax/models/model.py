@@ -37,8 +37,10 @@ class Model(ABC):
     With many cases, every result gains a leading axis of rows.
     """
 
-    __slots__ = ("_product",)
+    __slots__ = ("_held", "_product")
     _product: Product
+    # What a model with continuous variables has in place of that.
+    _held: Any
     # Whether each compact CPD is the one distribution of its child, with no cycle among them.
     _DIRECTED: ClassVar[bool] = False
 

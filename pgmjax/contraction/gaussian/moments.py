@@ -1,0 +1,111 @@
+"""What a factorised quadratic form gives: its integral, and the moments of the Gaussian that it makes."""
+
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from pgmjax.contraction.gaussian.blocks import Blocks
+from pgmjax.contraction.gaussian.pattern import Quadratic
+from pgmjax.contraction.gaussian.scalars import Scalars
+from pgmjax.core.arrays import Array, constant, namespace
+from pgmjax.core.matrices import LOG_2PI, SINGULAR, add_at
+
+# The longest step that polishes a mean, in standard deviations.
+_POLISH = 1e-7
+
+
+class Want(NamedTuple):
+    """What to find beside the integral, and of which variables."""
+
+    kind: Literal["total", "means", "variances", "joint", "sample"] = "total"
+    variables: tuple[int, ...] = ()
+    # Whether the integral is of any use. If not, it may be given as 0.
+    weighed: bool = True
+
+
+class Moments(NamedTuple):
+    """Each array ends in two axes, of forms and of rows. One that all rows share may have a single row."""
+
+    log_total: Array
+    # The part of that which is due to the spread: ln det(2π covariance) / 2.
+    log_volume: Array
+    # (variables,), with observed values in their places.
+    means: Array | None = None
+    # Variances (variables,); or R with covariance R'R, (all variables, variables); or a draw (variables,).
+    spread: Array | None = None
+    # (all variables,): those along which the integral diverges. Only an information form has this.
+    diverging: Array | None = None
+
+
+def moments(
+    factor: Blocks | Scalars, form: Quadratic, free: Array, x: Array, noise: Array, want: Want
+) -> Moments:
+    """`x` holds the observed values, and zeros where variables are `free`."""
+    xp, asked = namespace(form.entries, x), np.array(want.variables, np.intp)
+    everything = want.variables == tuple(range(len(x)))
+    x, exponent = _peak(factor, form, free, x)
+    means = None if want.kind == "total" else x if everything else x[asked]
+    spread = None
+    if want.kind == "variances":
+        spread = factor.variances()[slice(None) if everything else asked][..., None]
+    elif want.kind == "joint":
+        units = (np.arange(len(x))[:, None, None] == asked).astype(x.dtype)
+        spread = factor.up(xp.asarray(units)).swapaxes(1, 2)[..., None]
+    elif noise is not None:
+        spread = (x + factor.down(noise))[asked]
+    if xp is np and form.pattern.height is not None and not want.weighed:
+        return Moments(np.zeros(x.shape[1:]), np.zeros(x.shape[1:]), means, spread)
+    log_scales = factor.log_scales()
+    log_volume = (log_scales.sum(0) + free.sum(0, dtype=x.dtype) * (LOG_2PI / 2))[:, None]
+    result = Moments(exponent() + log_volume, log_volume, means, spread)
+    if form.pattern.height is not None:
+        return result
+    diverging = _diverging(factor, form, free, log_scales)[..., None]
+    # A factor of NaN marks the derivative as well as the value.
+    mark = xp.where(diverging.any(0), np.nan, 1).astype(x.dtype)
+    marked = [None if each is None else each * mark[(None,) * (each.ndim - 2)] for each in result[:-1]]
+    return Moments._make([*marked, diverging])
+
+
+def _peak(
+    factor: Blocks | Scalars, form: Quadratic, free: Array, x: Array
+) -> tuple[Array, Callable[[], Array]]:
+    """The mean, and how to get the exponent there: from small residuals, and not as the difference of large numbers."""
+    if not (isinstance(factor, Blocks) and factor.roots):
+        x = x + factor.down(factor.up(form.slope(x)))
+        return x, lambda: form.exponent(x)
+    whitened, squares = factor.project(constant(form.residual(x)))
+    x, exponent = x + constant(factor.down(whitened)), squares / -2
+    # A step of Newton's method polishes the mean, unless it is so long that it can only be the slope's rounding.
+    slope = form.slope(x)
+    step = constant(factor.up(slope))
+    step = factor.xp.where((step * step).sum(0, keepdims=True) < _POLISH**2, step, 0)
+    if factor.traced:
+        # That step also carries the mean's derivatives.
+        step = step + factor.up(_variation(slope))
+    x = x + factor.down(step)
+    if factor.traced:
+        exponent = exponent + _variation(form.exponent(x))
+    return x, lambda: exponent
+
+
+def _variation(array: Array) -> Array:
+    return array - constant(array)
+
+
+def _diverging(factor: Blocks | Scalars, form: Quadratic, free: Array, log_scales: Array) -> Array:
+    """The variables whose pivots failed, or which move along a direction that has next to no curvature.
+
+    Rounding can leave a singular matrix with positive pivots. One inverse iteration finds it out.
+    """
+    xp, pattern = namespace(form.entries, free), form.pattern
+    on = np.flatnonzero(pattern.rows == pattern.columns)
+    diagonal = add_at(xp.zeros(free.shape, log_scales.dtype), pattern.rows[on], constant(form.entries)[on])
+    scales = xp.sqrt(abs(diagonal))
+    start = (1.5 + np.sin(np.arange(len(free)) ** 2.0)).astype(scales.dtype)[:, None] * free
+    moved = constant(factor.down(factor.up((start * scales)[..., None])))[..., 0] * scales
+    rounding = SINGULAR * np.finfo(scales.dtype).eps
+    flat = (start * moved).sum(0, keepdims=True) < rounding * (moved * moved).sum(0, keepdims=True)
+    along = abs(moved) > 0.1 * abs(moved).max(0, keepdims=True, initial=0)
+    return ~xp.isfinite(log_scales) | (flat & along)

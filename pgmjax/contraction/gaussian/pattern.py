@@ -1,0 +1,104 @@
+"""Sparse quadratic forms: where their numbers stand, and the numbers."""
+
+from math import prod
+from typing import Any, NamedTuple, final
+
+import numpy as np
+
+from pgmjax.core.arrays import Array, namespace
+from pgmjax.core.lazy import lazy
+from pgmjax.core.matrices import add_at
+
+
+@final
+class Pattern:
+    """The places of a sparse matrix's entries, in order of row, over `size` variables.
+
+    With a `height` it is the A of exp(-|Ax - b|²/2), a square-root form, which has that many rows.
+    Without, it is the J of exp(h'x - x'Jx/2), with both triangles listed. Repeated places add.
+    """
+
+    def __init__(self, size: int, rows: Any, columns: Any, height: int | None = None) -> None:
+        self.size, self.height = size, height
+        self.rows, self.columns = np.asarray(rows, np.intp), np.asarray(columns, np.intp)
+        self._key = size, height, self.rows.tobytes(), self.columns.tobytes()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Pattern) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    @lazy
+    def pairs(self) -> tuple[Array, Array]:
+        """Every two entries in one row of A, each pair of which makes an entry of J = A'A."""
+        counts = np.bincount(self.rows)
+        partners = counts[self.rows]
+        left = np.arange(len(self.rows)).repeat(partners)
+        first = (counts.cumsum() - counts)[self.rows] - (partners.cumsum() - partners)
+        return left, first[left] + np.arange(len(left))
+
+    @lazy
+    def edges(self) -> tuple[Array, Array]:
+        """The row and column of each entry of J."""
+        if self.height is None:
+            return self.rows, self.columns
+        return self.columns[self.pairs[0]], self.columns[self.pairs[1]]
+
+    def adjacency(self, free: Array) -> list[set[int]]:
+        """The graph of J on the variables that a mask marks as free."""
+        adjacency: list[set[int]] = [set() for _ in range(self.size)]
+        i, j = self.edges
+        kept = free[i] & free[j] & (i != j)
+        for a, b in zip(i[kept].tolist(), j[kept].tolist()):
+            adjacency[a].add(b)
+        return adjacency
+
+
+class Quadratic(NamedTuple):
+    """A pattern with its `entries` and its `vector`, b or h. Further axes run over several such forms."""
+
+    pattern: Pattern
+    entries: Array
+    vector: Array
+
+    def information(self) -> Array:
+        """The entries of J, at the pattern's `edges`."""
+        if self.pattern.height is None:
+            return self.entries
+        left, right = self.pattern.pairs
+        return self.entries[left] * self.entries[right]
+
+    def exponent(self, x: Array) -> Array:
+        """The logarithm of the form at x, which is (variables, forms, columns)."""
+        residual = self.residual(x)
+        if self.pattern.height is None:
+            return (x * (residual + self.vector[..., None])).sum(0) / 2
+        return (residual * residual).sum(0) / -2
+
+    def slope(self, x: Array) -> Array:
+        """The gradient of the exponent."""
+        pattern, residual = self.pattern, self.residual(x)
+        if pattern.height is None:
+            return residual
+        return _times(pattern.columns, pattern.rows, self.entries, residual, pattern.size)
+
+    def residual(self, x: Array) -> Array:
+        """b - Ax, or h - Jx."""
+        pattern = self.pattern
+        return self.vector[..., None] - _times(
+            pattern.rows, pattern.columns, self.entries, x, len(self.vector)
+        )
+
+
+def _times(rows: Array, columns: Array, entries: Array, x: Array, height: int) -> Array:
+    """A sparse matrix, or one for each form, times x."""
+    xp = namespace(entries, x)
+    if xp is np and entries.shape[1] == 1 and (width := prod(x.shape[1:])) >= 64:
+        from scipy.sparse import csr_array
+
+        order, ends = np.argsort(rows, kind="stable"), np.bincount(rows + 1, minlength=height + 1).cumsum()
+        matrix = csr_array((entries[order, 0], columns[order], ends), (height, len(x)))
+        return (matrix @ x.reshape(len(x), width)).reshape(height, *x.shape[1:])
+    terms = entries[..., None] * x[columns]
+    return add_at(xp.zeros((height, *terms.shape[1:]), terms.dtype), rows, terms)

@@ -1,0 +1,111 @@
+"""Linear algebra on stacks of matrices, alike in NumPy and JAX. What fails is not finite, and never raises."""
+
+from math import log, pi, prod
+
+import jax
+import numpy as np
+
+from pgmjax.core.arrays import Array, constant, namespace
+
+LOG_2PI = log(2 * pi)
+# Scaled to a unit diagonal, a matrix with an eigenvalue below this many roundings is singular.
+SINGULAR = 16
+
+
+def product(a: Array, b: Array) -> Array:
+    """`a @ b` at full precision, which is not a GPU's default."""
+    if namespace(a, b) is np:
+        return a * b if a.shape[-1] == 1 else a @ b
+    rank = max(a.ndim, b.ndim)
+    return jax.numpy.matmul(with_rank(a, rank), with_rank(b, rank), precision="highest")
+
+
+def apply(matrix: Array, vector: Array) -> Array:
+    """Matrices times vectors."""
+    return product(matrix, vector[..., None])[..., 0]
+
+
+def with_rank(array: Array, rank: int) -> Array:
+    """The array with leading axes of length 1, since ranks are never promoted silently."""
+    return array.reshape((1,) * (rank - array.ndim) + array.shape)
+
+
+def plus(*arrays: Array) -> Array:
+    """The sum of arrays, some of which may lack leading axes."""
+    rank = max(array.ndim for array in arrays)
+    return sum(with_rank(array, rank) for array in arrays)
+
+
+def diagonal(matrix: Array) -> Array:
+    """The diagonal of each matrix."""
+    return matrix.diagonal(0, -2, -1)
+
+
+def identity_like(matrix: Array) -> Array:
+    """An identity that broadcasts against some square matrices."""
+    return with_rank(np.eye(matrix.shape[-1], dtype=matrix.dtype), matrix.ndim)
+
+
+def cholesky(matrix: Array) -> Array:
+    """The upper triangle U with U'U = matrix. A pivot that is not positive gives inf in NumPy, NaN in JAX."""
+    if namespace(matrix) is not np:
+        return jax.numpy.linalg.cholesky(matrix).mT
+    try:
+        return np.linalg.cholesky(matrix).mT
+    except np.linalg.LinAlgError:
+        upper = np.zeros_like(matrix)
+        for at in range(matrix.shape[-1]):
+            row = matrix[..., at, at:] - apply(upper[..., :at, at:].mT, upper[..., :at, at])
+            # An infinite pivot fixes its variable, so the others are not spoilt and it alone is blamed.
+            upper[..., at, at] = pivot = np.sqrt(np.where(row[..., 0] <= 0, np.inf, row[..., 0]))
+            upper[..., at, at + 1 :] = row[..., 1:] / pivot[..., None]
+        return upper
+
+
+def inverse_triangle(upper: Array) -> Array:
+    """The inverse of an upper triangle."""
+    if upper.shape[-1] <= 1:
+        return 1 / upper
+    if namespace(upper) is np:
+        return np.linalg.inv(np.where((upper == 0) & (identity_like(upper) > 0), np.nan, upper))
+    eye = jax.numpy.broadcast_to(identity_like(upper), upper.shape)
+    return jax.scipy.linalg.solve_triangular(upper, eye)
+
+
+def triangle(rows: Array) -> Array:
+    """An upper triangle R with R'R = rows'rows. With the largest rows first, QR keeps the digits of the small."""
+    xp = namespace(rows)
+    order = xp.argsort(-abs(constant(rows)).max(-1, initial=0), axis=-1)
+    return xp.linalg.qr(xp.take_along_axis(rows, order[..., None], -2), mode="r")
+
+
+def joined(blocks: list[list[Array]]) -> Array:
+    """A block matrix of stacks that broadcast against each other."""
+    flat = [block for row in blocks for block in row]
+    xp, stack = namespace(*flat), np.broadcast_shapes(*[block.shape[:-2] for block in flat])
+    rows = [[xp.broadcast_to(block, stack + block.shape[-2:]) for block in row] for row in blocks]
+    return xp.concatenate([xp.concatenate(row, -1) for row in rows], -2)
+
+
+def add_at(buffer: Array, places: Array, values: Array) -> Array:
+    """The buffer with `values` added at `places` on its first axis, which may repeat. NumPy's is changed."""
+    places, tail = places.ravel(), buffer.shape[1:]
+    values = values.reshape(len(places), *values.shape[values.ndim - len(tail) :])
+    if namespace(buffer, values) is not np:
+        return jax.numpy.asarray(buffer).at[places].add(values)
+    if (width := prod(tail)) >= 128:
+        for place, value in zip(places.tolist(), values):
+            buffer[place] += value
+    else:
+        # `add.at` is quick on one axis only.
+        flat = places if width == 1 else (places[:, None] * np.intp(width) + np.arange(width)).ravel()
+        np.add.at(buffer.reshape(-1), flat, np.broadcast_to(values, (len(places), *tail)).ravel())
+    return buffer
+
+
+def set_at(buffer: Array, places: Array, values: Array) -> Array:
+    """The buffer with `values` written at `places` on its first axis. NumPy's is changed."""
+    if namespace(buffer, values) is not np:
+        return jax.numpy.asarray(buffer).at[places].set(values)
+    buffer[places] = values
+    return buffer

@@ -1,0 +1,143 @@
+"""Factors of continuous variables in canonical form, and their algebra."""
+
+from collections.abc import Mapping
+from typing import Any, final
+
+import jax
+import numpy as np
+
+from pgmjax.core.arrays import Array, namespace
+from pgmjax.core.errors import ModelError, listing
+from pgmjax.core.matrices import LOG_2PI, apply, diagonal, inverse_triangle, plus, product
+from pgmjax.core.names import Name, Names
+from pgmjax.factors.gaussian import Gaussian
+from pgmjax.factors.matrix_checks import definite_root, finite, symmetric, vector
+from pgmjax.factors.scoped import Frozen, block, distinct, fixed, picked, point, scalar, split
+
+
+@final
+@jax.tree_util.register_pytree_node_class
+class CanonicalFactor(Frozen):
+    """exp(log_scale + potential·x - x'(information)x/2). The matrix is symmetric, and may be singular or indefinite.
+
+    >>> f = CanonicalFactor(["x", "y"], [[2, -1], [-1, 1]], [1, 0])
+    >>> f.integrate_out("x").information.round(6)
+    array([[0.5]])
+    """
+
+    _leaves, _static = ("information", "potential", "log_scale"), ("scope",)
+    scope: Names
+    information: Array
+    potential: Array
+    log_scale: Array
+
+    def __init__(self, scope: Any, information: Any, potential: Any = None, log_scale: Any = 0.0) -> None:
+        self.__dict__["scope"] = scope = distinct(scope, "a factor")
+        potential = np.zeros(len(scope)) if potential is None else potential
+        self.__dict__.update(
+            information=symmetric(information, scope, f"{self.title()}: the information matrix"),
+            potential=vector(potential, scope, f"{self.title()}: the potential"),
+            log_scale=finite(log_scale, f"{self.title()}: log_scale"),
+        )
+        if (self.information.ndim, self.potential.ndim, self.log_scale.ndim) != (2, 1, 0):
+            raise ModelError(f"{self.title()} takes one matrix, one vector and one number")
+
+    @classmethod
+    def of(cls, scope: Names, information: Array, potential: Array, log_scale: Array) -> "CanonicalFactor":
+        """A factor from parts that are known to be valid."""
+        return cls.tree_unflatten((scope,), (information, potential, log_scale))
+
+    @classmethod
+    def from_energy(cls, terms: Mapping[tuple[Name, ...], Any]) -> "CanonicalFactor":
+        """exp(-energy), for a polynomial that maps each tuple of up to two variables to their product's coefficient.
+
+        The energy x² - 2xy + y + 3 is `{("x", "x"): 1, ("x", "y"): -2, ("y",): 1, (): 3}`.
+        """
+        if not isinstance(terms, Mapping) or any(not isinstance(key, tuple) or len(key) > 2 for key in terms):
+            raise ModelError("an energy is a dict whose keys are tuples of no, one or two variables")
+        scope = Names(dict.fromkeys(name for key in terms for name in key))
+        units = dict(zip(scope, np.eye(len(scope))))
+        information, potential, log_scale = np.zeros((len(scope),) * 2), np.zeros(len(scope)), np.zeros(())
+        for key, given in terms.items():
+            if (coefficient := finite(given, f"the coefficient of {key}")).ndim:
+                raise ModelError(f"the coefficient of {key} must be one number")
+            if len(key) == 2:
+                pair = np.outer(units[key[0]], units[key[1]])
+                information = information + coefficient * (pair + pair.T)
+            elif key:
+                potential = potential - coefficient * units[key[0]]
+            else:
+                log_scale = -coefficient
+        return cls(scope, information, potential, log_scale)
+
+    def title(self) -> str:
+        """How messages refer to this factor."""
+        return f"the factor on ({listing(self.scope)})"
+
+    def __repr__(self) -> str:
+        return f"CanonicalFactor({self.scope}, {self.information}, {self.potential}, {self.log_scale})"
+
+    def log_value(self, x: Any) -> Array:
+        """The logarithm at some values: an array whose last axis follows `scope`, or a dict."""
+        x = point(self.scope, x)
+        return scalar(plus(self.log_scale, _dot(x, plus(self.potential, apply(self.information, x) / -2))))
+
+    def __mul__(self, other: "CanonicalFactor") -> "CanonicalFactor":
+        """The product, aligned by variable."""
+        return self._combined(other, 1)
+
+    def __truediv__(self, other: "CanonicalFactor") -> "CanonicalFactor":
+        """The quotient, aligned by variable."""
+        return self._combined(other, -1)
+
+    def reduce(self, given: Mapping[Name, Any]) -> "CanonicalFactor":
+        """The factor of the other variables, once some have the values in a dict."""
+        b, a, x = fixed(self.scope, given)
+        matrix = self.information
+        potential = plus(self.potential[..., a], -apply(block(matrix, a, b), x))
+        gain = _dot(x, plus(self.potential[..., b], apply(block(matrix, b, b), x) / -2))
+        return self.of(picked(self.scope, a), block(matrix, a, a), potential, plus(self.log_scale, gain))
+
+    def integrate_out(self, variables: Any) -> "CanonicalFactor":
+        """The integral over some variables. Over all of them, its `log_scale` is the log-normaliser."""
+        b, a = split(self.scope, variables)
+        complaint = f"the integral of {self.title()} diverges: it is not positive definite over ({{}})"
+        upper = definite_root(block(self.information, b, b), picked(self.scope, b), complaint)
+        inverse = inverse_triangle(upper).mT
+        across, own = product(inverse, block(self.information, b, a)), apply(inverse, self.potential[..., b])
+        log_det = namespace(upper).log(diagonal(upper)).sum(-1)
+        return self.of(
+            picked(self.scope, a),
+            block(self.information, a, a) - product(across.mT, across),
+            plus(self.potential[..., a], -apply(across.mT, own)),
+            plus(self.log_scale, (_dot(own, own) + len(b) * LOG_2PI) / 2, -log_det),
+        )
+
+    def normalize(self) -> Gaussian:
+        """The factor divided by its integral."""
+        return Gaussian.from_information(self.scope, self.information, self.potential)
+
+    def _combined(self, other: "CanonicalFactor", sign: int) -> "CanonicalFactor":
+        if not isinstance(other, CanonicalFactor):
+            raise ModelError(
+                f"{self.title()} combines with another CanonicalFactor, not a {type(other).__name__}"
+            )
+        scope = Names(dict.fromkeys(self.scope + other.scope))
+        return self.of(scope, *[plus(a, sign * b) for a, b in zip(self._over(scope), other._over(scope))])
+
+    def _over(self, scope: Names) -> tuple[Array, Array, Array]:
+        """The numbers, padded with zeros to a scope that contains its own."""
+        at = np.array([self.scope.index(name) if name in self.scope else -1 for name in scope], np.intp)
+        return (
+            block(_padded(self.information, 2), at, at),
+            _padded(self.potential, 1)[..., at],
+            self.log_scale,
+        )
+
+
+def _padded(array: Array, axes: int) -> Array:
+    return namespace(array).pad(array, [(0, 0)] * (array.ndim - axes) + [(0, 1)] * axes)
+
+
+def _dot(a: Array, b: Array) -> Array:
+    return apply(a[..., None, :], b)[..., 0]

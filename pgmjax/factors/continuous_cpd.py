@@ -1,0 +1,88 @@
+"""CPDs that involve a continuous variable."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+
+from pgmjax.core.arrays import Array
+from pgmjax.core.errors import EvidenceError, ModelError
+from pgmjax.core.labels import States
+from pgmjax.core.names import Name, Names
+from pgmjax.factors.factor import Factor
+from pgmjax.factors.scoped import Frozen
+
+
+class ContinuousCPD(Frozen, ABC):
+    """A CPD that, once its continuous variables have values, is a log-table over its discrete ones.
+
+    That table is all that exact inference needs of it, so a new kind needs nothing in the verbs.
+    Only a `LinearGaussian` can also be integrated. Any other continuous child must be a leaf, which
+    a gap makes barren; and a discrete child needs its continuous parents observed.
+
+    A subclass is a registered pytree: it names its attributes in `_leaves` and `_static`.
+    """
+
+    child: Name
+    # Its variables of each kind, with the child last among those of its own kind.
+    discrete: Names
+    continuous: Names
+    # Whether a constructor has seen these very numbers.
+    checked = False
+
+    @property
+    @abstractmethod
+    def sizes(self) -> tuple[int, ...]:
+        """How many states each of the `discrete` variables has."""
+
+    @abstractmethod
+    def log_table(self, values: Array, states: tuple[States, ...]) -> Array:
+        """The log-density or log-probability, (rows, *sizes), at `values` of shape (rows, continuous).
+
+        `states` holds the model's labels for the `discrete` variables. The table follows their order.
+        """
+
+    @property
+    @abstractmethod
+    def parameter_count(self) -> int:
+        """How many of the parameters are free."""
+
+    @abstractmethod
+    def validated(self) -> "ContinuousCPD":
+        """The same CPD with its numbers checked again, as those that come back from JAX need."""
+
+    def edges(self, parent: int) -> Array:
+        """For a discrete child: values of one of the `continuous` parents at which the table changes quickly."""
+        return np.zeros(0)
+
+    def draw(self, codes: Array, states: tuple[States, ...], seed: Any) -> Array:
+        """For a continuous leaf: a value for each row of its parents' `codes`, which is (rows, discrete)."""
+        raise EvidenceError(f"{self.title()} cannot be sampled")
+
+    def posterior(self, weights: Factor, values: Array) -> Any:
+        """For a continuous leaf: its distribution, from its parents' posterior and its `values`, NaN in a gap."""
+        raise EvidenceError(f"{self.title()} has no posterior to give. Leave it out with variables=.")
+
+    @property
+    def parents(self) -> Names:
+        """The variables that it is conditioned on, discrete ones first."""
+        return Names([name for name in self.discrete + self.continuous if name != self.child])
+
+    @property
+    def scope(self) -> Names:
+        """The parents, and then the child."""
+        return Names([*self.parents, self.child])
+
+    def title(self) -> str:
+        """How messages refer to this CPD."""
+        return f"the CPD of {self.child}"
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__}: {self.child!r} given {self.parents}>"
+
+    def _name(self, child: Name, discrete: Names, continuous: Names) -> None:
+        if isinstance(child, list | set):
+            raise ModelError(f"a CPD has one child, not {child!r}")
+        self.__dict__.update(child=child, discrete=discrete, continuous=continuous, checked=True)
+        if len({*discrete, *continuous}) < len(discrete) + len(continuous):
+            raise ModelError(f"{self.title()} names a variable twice")

@@ -1,0 +1,128 @@
+"""Gaussians whose mean is linear in their parents."""
+
+from collections.abc import Mapping
+from math import prod
+from typing import Any, final
+
+import jax
+import numpy as np
+
+from pgmjax.core.arrays import Array, namespace
+from pgmjax.core.errors import ModelError, listing
+from pgmjax.core.labels import States
+from pgmjax.core.matrices import LOG_2PI, apply, plus
+from pgmjax.core.names import Name, Names, as_names
+from pgmjax.factors.canonical import CanonicalFactor
+from pgmjax.factors.continuous_cpd import ContinuousCPD
+from pgmjax.factors.matrix_checks import finite, spread_of
+from pgmjax.factors.scoped import fixed, picked, point, scalar
+
+
+@final
+@jax.tree_util.register_pytree_node_class
+class LinearGaussian(ContinuousCPD):
+    """child = intercept + weights·parents + noise, whose spread is given as `std=` or as `var=`.
+
+    With `discrete` parents too, each parameter either has a leading axis for each of them, in the
+    order of their states, or is shared by all states.
+
+    >>> LinearGaussian("y", ["x"], intercept=[0, 5], weights=[[1], [-2]], var=[1, 4], discrete=["u"]).std
+    array([1., 2.])
+    """
+
+    _leaves, _static = (
+        ("intercept", "weights", "spread"),
+        ("child", "discrete", "continuous", "is_std", "_sizes"),
+    )
+    intercept: Array
+    weights: Array
+    # The standard deviation or the variance, as it was given.
+    spread: Array
+    is_std: bool
+    _sizes: tuple[int, ...]
+
+    def __init__(
+        self,
+        child: Name,
+        parents: Any = (),
+        *,
+        intercept: Any = 0.0,
+        weights: Any = (),
+        std: Any = None,
+        var: Any = None,
+        discrete: Any = (),
+    ) -> None:
+        discrete = as_names(discrete)
+        parents = Names([name for name in as_names(parents) if name not in discrete])
+        self._name(child, discrete, Names([*parents, child]))
+        title = self.title()
+        intercept, weights = finite(intercept, f"{title}: intercept"), finite(weights, f"{title}: weights")
+        spread, is_std = spread_of(std, var, title)
+        if weights.shape[-1:] != (len(parents),):
+            raise ModelError(
+                f"{title}: weights has shape {weights.shape}, but needs a last axis with one for each continuous "
+                f"parent ({listing(parents)}). Discrete parents go in discrete=."
+            )
+        shapes = {intercept.shape, weights.shape[:-1], spread.shape} - {()} or {()}
+        sizes = shapes.pop()
+        if shapes or len(sizes) != len(discrete) or 0 in sizes:
+            raise ModelError(
+                f"{title}: intercept, weights and the spread have shapes {intercept.shape}, {weights.shape} and "
+                f"{spread.shape}. Each is shared, or has the same leading axes: one for each of discrete="
+                f"{discrete}. They cannot all be shared by discrete parents."
+            )
+        self.__dict__.update(intercept=intercept, weights=weights, spread=spread, is_std=is_std, _sizes=sizes)
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return self._sizes
+
+    @property
+    def std(self) -> Array:
+        """The noise's standard deviation."""
+        return self.spread if self.is_std else self.spread**0.5
+
+    @property
+    def var(self) -> Array:
+        """The noise's variance."""
+        return self.spread**2 if self.is_std else self.spread
+
+    @property
+    def parameter_count(self) -> int:
+        return sum(prod(np.shape(each)) for each in (self.intercept, self.weights, self.spread))
+
+    def log_density(self, x: Any) -> Array:
+        """ln p(child | parents) at a dict of the continuous values, with an axis for each discrete parent last."""
+        x = point(self.continuous, x)
+        return scalar(self.log_table(x.reshape(-1, x.shape[-1]), ()).reshape(x.shape[:-1] + self.sizes))
+
+    def log_table(self, values: Array, states: tuple[States, ...]) -> Array:
+        values = values.reshape(len(values), *[1] * len(self.sizes), len(self.continuous))
+        mean = plus(self.intercept, apply(self.weights[..., None, :], values[..., :-1])[..., 0])
+        std = namespace(self.spread).broadcast_to(self.std, self.sizes)[None]
+        return -(((values[..., -1] - mean) / std) ** 2 + LOG_2PI) / 2 - namespace(std).log(std)
+
+    def reduce(self, given: Mapping[Name, Any]) -> "LinearGaussian":
+        """The CPD with fewer parents, once some continuous ones have the values in a dict."""
+        parents = self.continuous[:-1]
+        gone, kept, values = fixed(parents, given)
+        intercept = plus(self.intercept, apply(self.weights[..., None, gone], values)[..., 0])
+        return self._with(picked(parents, kept), intercept, self.weights[..., kept])
+
+    def validated(self) -> "LinearGaussian":
+        return self._with(self.continuous[:-1], self.intercept, self.weights)
+
+    def to_factor(self) -> CanonicalFactor:
+        """The density in canonical form, whose matrix is singular."""
+        if self.discrete:
+            raise ModelError(f"{self.title()} has discrete parents, so it is not one canonical factor")
+        xp = namespace(self.weights, self.intercept, self.spread)
+        row, target = xp.append(-self.weights, 1) / self.std, self.intercept / self.std
+        log_scale = -(target**2 + LOG_2PI) / 2 - xp.log(self.std)
+        return CanonicalFactor.of(self.continuous, xp.outer(row, row), row * target, xp.asarray(log_scale))
+
+    def _with(self, parents: Names, intercept: Array, weights: Array) -> "LinearGaussian":
+        spread = {"std" if self.is_std else "var": self.spread}
+        return LinearGaussian(
+            self.child, parents, intercept=intercept, weights=weights, discrete=self.discrete, **spread
+        )

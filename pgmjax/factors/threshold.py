@@ -1,0 +1,69 @@
+"""A discrete child that switches at one value of a continuous parent."""
+
+from typing import Any, final
+
+import jax
+import numpy as np
+
+from pgmjax.core.arrays import Array, is_traced, log, namespace, unshared
+from pgmjax.core.domain import Domain
+from pgmjax.core.errors import ModelError
+from pgmjax.core.labels import Label, States, plain
+from pgmjax.core.names import Name, Names, as_names
+from pgmjax.factors.compact.signature import active_places
+from pgmjax.factors.continuous_cpd import ContinuousCPD
+from pgmjax.factors.matrix_checks import finite
+
+
+@final
+@jax.tree_util.register_pytree_node_class
+class ThresholdCPD(ContinuousCPD):
+    """The child is `on` with probability `below` up to and including the threshold, and `above` past it.
+
+    `on` is needed unless the child's two states are 0 and 1, or False and True.
+
+    >>> ThresholdCPD("heater", "temperature", threshold=18, below=0.9, above=0.05).parents
+    ['temperature']
+    """
+
+    _leaves, _static = ("threshold", "below", "above"), ("child", "discrete", "continuous", "on")
+    threshold: Array
+    below: Array
+    above: Array
+    on: Label
+
+    def __init__(
+        self, child: Name, parent: Any, *, threshold: Any, below: Any, above: Any, on: Label = None
+    ) -> None:
+        self._name(child, Names([child]), as_names(parent))
+        if len(self.continuous) != 1:
+            raise ModelError(f"{self.title()} needs exactly one continuous parent, not {self.continuous}")
+        for name, given in ("threshold", threshold), ("below", below), ("above", above):
+            number = finite(given, f"{self.title()}: {name}")
+            if number.ndim or not (name == "threshold" or is_traced(number) or 0 <= number <= 1):
+                kind = "number" if name == "threshold" else "probability"
+                raise ModelError(f"{self.title()}: {name} must be one {kind}, not {given!r}")
+            self.__dict__[name] = number
+        self.__dict__["on"] = plain(on)
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return (2,)
+
+    @property
+    def parameter_count(self) -> int:
+        return 3
+
+    def validated(self) -> "ThresholdCPD":
+        numbers = {name: getattr(self, name) for name in self._leaves}
+        return ThresholdCPD(self.child, self.continuous, on=self.on, **numbers)
+
+    def log_table(self, values: Array, states: tuple[States, ...]) -> Array:
+        xp = namespace(values, self.threshold, self.below, self.above)
+        (active,) = active_places([self.on], Domain(self.discrete, states), [0])
+        on = xp.where(values <= unshared(self.threshold), unshared(self.below), unshared(self.above))
+        table = xp.where(np.arange(2)[None] == active, on, 1 - on)
+        return xp.where(table == 0, -np.inf, log(xp.where(table == 0, 1, table)))
+
+    def edges(self, parent: int) -> Array:
+        return self.threshold[None]

@@ -1,0 +1,68 @@
+"""A Gaussian Markov random field, as the verbs need it."""
+
+from typing import final
+
+import numpy as np
+
+from pgmjax.contraction.gaussian.moments import Want
+from pgmjax.contraction.gaussian.pattern import Pattern, Quadratic
+from pgmjax.core.arrays import Array, namespace
+from pgmjax.core.errors import ModelError
+from pgmjax.core.lazy import lazy
+from pgmjax.inference.continuous.given import Asked, Given, Variables
+from pgmjax.inference.continuous.joint import Joint, Part
+
+
+@final
+class Triangle:
+    """The places of a symmetric matrix's entries: the whole diagonal, and then some pairs above it."""
+
+    def __init__(self, variables: Variables, rows: Array, columns: Array) -> None:
+        self.variables, self.rows, self.columns = variables, rows, columns
+        self.size = len(variables.names)
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (
+            isinstance(other, Triangle)
+            and (self.pattern, self.variables.names) == (other.pattern, other.variables.names)
+        )
+
+    def __hash__(self) -> int:
+        return hash(self.pattern)
+
+    @lazy
+    def pattern(self) -> Pattern:
+        """The places in both triangles."""
+        size, rows, columns = self.size, self.rows, self.columns
+        return Pattern(size, np.append(rows, columns[size:]), np.append(columns, rows[size:]))
+
+    def mirrored(self, entries: Array) -> Array:
+        """The entries at the places of `pattern`."""
+        return namespace(entries).concatenate([entries, entries[self.size :]])
+
+
+@final
+class Field(Joint):
+    """exp(log_scale + potential·x - x'Jx/2), where J has these `entries` in its triangle."""
+
+    normalised = False
+
+    def __init__(self, triangle: Triangle, entries: Array, potential: Array, log_scale: Array) -> None:
+        self.triangle, self.variables = triangle, triangle.variables
+        self.entries, self.potential, self.log_scale = entries, potential, log_scale
+
+    def parts(self, given: Given, asked: Asked, together: bool = False) -> list[Part]:
+        triangle = self.triangle
+        form = Quadratic(
+            triangle.pattern, triangle.mirrored(self.entries)[:, None, None], self.potential[:, None, None]
+        )
+        return [Part((), np.arange(triangle.size), form, self.log_scale.reshape(1, 1))]
+
+    def is_definite(self) -> bool:
+        """Whether J is positive definite, by more than rounding."""
+        nothing = self.variables.given(None)
+        try:
+            self.solve(self.parts(nothing, Asked())[0], nothing, Want())
+        except ModelError:
+            return False
+        return True

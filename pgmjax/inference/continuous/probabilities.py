@@ -1,0 +1,152 @@
+"""The verbs that integrate: totals and posteriors."""
+
+from typing import Any
+
+import numpy as np
+
+from pgmjax.contraction.network import Indices
+from pgmjax.core.arrays import Array, is_traced, namespace
+from pgmjax.core.errors import EvidenceError, listing
+from pgmjax.core.matrices import triangle
+from pgmjax.core.names import Name, Names
+from pgmjax.factors.factor import Factor
+from pgmjax.factors.gaussian import Gaussian
+from pgmjax.factors.mixture import Mixture
+from pgmjax.factors.scoped import picked, scalar
+from pgmjax.inference import probabilities as on_tables
+from pgmjax.inference.continuous.given import Asked, Given
+from pgmjax.inference.continuous.joint import Joint
+from pgmjax.inference.continuous.posteriors import Posteriors
+from pgmjax.inference.continuous.question import Integrals, refuse_leaves
+
+# Up to this many times more components cost less than asking twice.
+_FEW = 256
+
+
+def log_partition(joint: Joint, given: Given) -> Array:
+    """ln of the product, integrated and summed with the evidence fixed."""
+    integrals = Integrals(joint, given, Asked(), "total")
+    return integrals.per_row(integrals.discrete.log_total())
+
+
+def log_prob(joint: Joint, given: Given) -> Array:
+    """ln of the density of the evidence."""
+    total = log_partition(joint, given)
+    return total if joint.normalised else total - log_partition(joint, joint.variables.given(None))
+
+
+def query(joint: Joint, given: Given, asked: Asked) -> Any:
+    """The joint posterior: a table, a Gaussian, or a Gaussian for each state of some discrete variables."""
+    if len(asked.names) == 1 and joint.leaves.keys() & asked.continuous:
+        return marginals(joint, given, asked)[asked.names[0]]
+    if not asked.continuous and asked.discrete:
+        return Integrals(joint, given, asked, "total").discrete.posteriors([asked.discrete])[asked.discrete]
+    refuse_leaves(joint, given, asked, "joint posterior with other variables")
+    integrals = Integrals(joint, given, asked, "joint")
+    part, variables, (_, _, means, root, _) = integrals.solved[0]
+    if means is None:
+        means, root = np.zeros((0, 1, given.rows)), np.zeros((0, 0, 1, 1))
+    scope = tuple(dict.fromkeys(asked.discrete + part.scope))
+    weights = integrals.discrete.posteriors([scope])
+    means, root = (
+        _by_state(joint, given, integrals.discrete.blank(each), part.scope, scope) for each in (means, root)
+    )
+    if not is_traced(root) and root.shape[-2] > 2 * root.shape[-1]:
+        root = triangle(root)
+    names = picked(joint.variables.continuous.names, variables)
+    if not scope:
+        return Gaussian.of(names, means, root, True)
+    means = namespace(means).broadcast_to(means, (*weights[scope].values.shape, len(names)))
+    return Mixture(weights[scope], Gaussian.of(names, means, root, True))
+
+
+def marginals(joint: Joint, given: Given, asked: Asked) -> Posteriors:
+    """The posterior of each variable, from one pass forward and one back over each part."""
+    # Barren variables bring their discrete parents into one part, though each alone may have few components.
+    many = joint.components(given, asked) if len(asked.continuous) > 1 else 1
+    if many > _FEW and many > _FEW * joint.components(given, Asked()):
+        return _in_halves(joint, given, asked)
+    integrals = Integrals(joint, given, asked, "variances")
+    discrete, continuous = joint.variables.discrete, joint.variables.continuous.names
+    solved = [each for each in integrals.solved if len(each.variables)]
+    leaves = {v: joint.leaves[v] for v in asked.continuous if v in joint.leaves} if joint.leaves else {}
+    parents = {v: discrete.numbered(cpd.discrete) for v, cpd in leaves.items()}
+    singles = [(variable,) for variable in asked.discrete]
+    weights = integrals.discrete.posteriors(
+        [*singles, *[each.part.scope for each in solved], *parents.values()]
+    )
+    others: dict[Name, Any] = {discrete.names[scope[0]]: weights[scope] for scope in singles}
+    means, variances = [], []
+    for part, variables, (_, _, mean, var, _) in solved:
+        assert mean is not None and var is not None
+        if part.scope:
+            centres, spreads = (_by_state(joint, given, each, part.scope, part.scope) for each in (mean, var))
+            for at, name in enumerate(picked(continuous, variables)):
+                components = Gaussian.of(Names([name]), centres[..., at, None], spreads[..., at, None, None])
+                others[name] = Mixture(weights[part.scope], components)
+            shares = weights[part.scope].values.reshape(given.rows, mean.shape[1]).T[None]
+            centre = (shares * mean).sum(1, keepdims=True)
+            mean, var = centre, (shares * (var + (mean - centre) ** 2)).sum(1, keepdims=True)
+        means.append((variables, mean[:, 0]))
+        variances.append((variables, var[:, 0]))
+    values, shape = given.observed.values, given.evidence.shape
+    for leaf, cpd in leaves.items():
+        sure = Factor.of(Names(), np.ones(shape), ())
+        others[cpd.child] = found = cpd.posterior(
+            weights.get(parents[leaf], sure), values[leaf].reshape(shape)
+        )
+        means.append((np.array([leaf]), found.mean.reshape(1, given.rows)))
+        variances.append((np.array([leaf]), found.var.reshape(1, given.rows)))
+    mean, var = (
+        integrals.columns(values, means),
+        integrals.columns(np.broadcast_to(0.0, values.shape), variances),
+    )
+    names = Names([name for name in asked.names if name not in discrete]) if singles else asked.names
+    return Posteriors(asked.names, names, mean, var, others, given.evidence.index)
+
+
+def _in_halves(joint: Joint, given: Given, asked: Asked) -> Posteriors:
+    middle = len(asked.names) // 2
+    a, b = (
+        marginals(joint, given, joint.variables.asked(n))
+        for n in (asked.names[:middle], asked.names[middle:])
+    )
+    xp = namespace(a.mean, b.mean)
+    mean, var = xp.concatenate([a.mean, b.mean], -1), xp.concatenate([a.var, b.var], -1)
+    return Posteriors(asked.names, a.continuous + b.continuous, mean, var, {**a, **b}, given.evidence.index)
+
+
+def _by_state(joint: Joint, given: Given, array: Array, own: Indices, scope: Indices) -> Array:
+    """From (..., joint states of `own`, rows) to (*rows, an axis for each variable of `scope`, ...)."""
+    sizes, lead = joint.variables.discrete.sizes, array.ndim - 2
+    rows = given.evidence.shape if array.shape[-1] == given.rows else (1,) * len(given.evidence.shape)
+    array = array.reshape(*array.shape[:lead], *[sizes[v] for v in own], array.shape[-1])
+    array = array.transpose(array.ndim - 1, *[lead + own.index(v) for v in scope if v in own], *range(lead))
+    return array.reshape(
+        *rows, *[sizes[v] if v in own else 1 for v in scope], *array.shape[array.ndim - lead :]
+    )
+
+
+def independent(joint: Joint, context: Given, x: Asked, y: Asked, z: Asked) -> Array:
+    """Whether continuous `x` and `y` are uncorrelated given `z`, in every state that is possible."""
+    is_discrete = not (x.continuous or y.continuous or z.continuous)
+    if (
+        is_discrete
+        and joint.product
+        and not joint.tables(context, joint.variables.asked(x.names + y.names + z.names))
+    ):
+        return on_tables.independent(joint.product, context.evidence, x.discrete, y.discrete, z.discrete)
+    # A Gaussian's conditional covariance is the same at all values.
+    given = context.with_values(z.continuous, np.zeros((len(z.continuous), context.rows)))
+    found = (
+        None if x.discrete or y.discrete else query(joint, given, joint.variables.asked(x.names + y.names))
+    )
+    if isinstance(found, Gaussian):
+        return found.independent(x.names, y.names)
+    if found is None or not set(found.weights.scope) <= set(z.names):
+        raise EvidenceError(
+            f"the graph does not separate {listing(x.names)} from {listing(y.names)}, and numbers cannot show "
+            "that mixtures are independent. Ask about continuous variables, given their discrete parents."
+        )
+    possible = query(joint, context, joint.variables.asked(found.weights.scope)).values > 0
+    return scalar((found.components.independent(x.names, y.names) | ~possible).all())
