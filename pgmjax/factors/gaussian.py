@@ -23,7 +23,7 @@ from pgmjax.core.matrices import (
 from pgmjax.core.names import Name, Names, as_names
 from pgmjax.core.seeds import check_draws, normal
 from pgmjax.factors.matrix_checks import definite_root, spread_of, symmetric, vector
-from pgmjax.factors.scoped import Frozen, block, distinct, fixed, picked, point, scalar, split
+from pgmjax.factors.scoped import Spread, block, distinct, fixed, picked, point, scalar, split
 
 if TYPE_CHECKING:
     import networkx as nx
@@ -36,7 +36,7 @@ _NO_DENSITY = "the covariance is not positive definite over ({}), so there is no
 
 @final
 @jax.tree_util.register_pytree_node_class
-class Gaussian(Frozen):
+class Gaussian(Spread):
     """N(mean; cov) over the variables in `scope`. Independent variables may have `std=` or `var=` instead.
 
     The answer to many cases has further axes in front. In a posterior, an observed variable has variance 0.
@@ -85,16 +85,6 @@ class Gaussian(Frozen):
     def cov(self) -> Array:
         """The covariance matrix."""
         return self._for_all(product(self._spread.mT, self._spread) if self._is_root else self._spread)
-
-    @property
-    def var(self) -> Array:
-        """Each variable's variance."""
-        return diagonal(self.cov)
-
-    @property
-    def std(self) -> Array:
-        """Each variable's standard deviation."""
-        return self.var**0.5
 
     @property
     def information(self) -> Array:

@@ -6,16 +6,16 @@ import jax
 import numpy as np
 
 from pgmjax.core.arrays import Array, log_sum_exp, namespace
-from pgmjax.core.matrices import diagonal, plus
+from pgmjax.core.matrices import plus
 from pgmjax.core.names import Names
 from pgmjax.factors.factor import Factor
 from pgmjax.factors.gaussian import Gaussian
-from pgmjax.factors.scoped import Frozen, fixed, picked, point, scalar
+from pgmjax.factors.scoped import Spread, fixed, picked, point, scalar
 
 
 @final
 @jax.tree_util.register_pytree_node_class
-class Mixture(Frozen):
+class Mixture(Spread):
     """One Gaussian for each joint state of some discrete variables.
 
     `weights` is their posterior, and `components` has the same leading axes as its values.
@@ -44,16 +44,6 @@ class Mixture(Frozen):
         apart = self.components.mean - self._average(self.components.mean, 1)
         cov = self._average(self.components.cov + apart[..., None] * apart[..., None, :], 2)
         return cov.reshape(*self._rows, *cov.shape[-2:])
-
-    @property
-    def var(self) -> Array:
-        """Each variable's variance."""
-        return diagonal(self.cov)
-
-    @property
-    def std(self) -> Array:
-        """Each variable's standard deviation."""
-        return self.var**0.5
 
     def __repr__(self) -> str:
         return f"<Mixture on {self.scope}: a Gaussian for each state of {self.weights.scope}>"

@@ -1,5 +1,6 @@
 """What the functions of named continuous variables share."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -8,6 +9,7 @@ import numpy as np
 from pgmjax.core.arrays import Array, as_floats, is_traced, namespace, unshared
 from pgmjax.core.domain import Domain
 from pgmjax.core.errors import EvidenceError, ModelError, listing
+from pgmjax.core.matrices import diagonal
 from pgmjax.core.names import Name, Names, as_names
 
 
@@ -29,6 +31,25 @@ class Frozen:
         frozen = object.__new__(cls)
         frozen.__dict__.update(zip(cls._static + cls._leaves, (*static, *leaves)))
         return frozen
+
+
+class Spread(Frozen, ABC):
+    """A distribution that has a covariance."""
+
+    @property
+    @abstractmethod
+    def cov(self) -> Array:
+        """The covariance matrix."""
+
+    @property
+    def var(self) -> Array:
+        """Each variable's variance."""
+        return diagonal(self.cov)
+
+    @property
+    def std(self) -> Array:
+        """Each variable's standard deviation."""
+        return self.var**0.5
 
 
 def distinct(names: Any, owner: str) -> Names:

@@ -72,6 +72,10 @@ class Blocks:
             vectors = set_at(vectors, batch.pivots, own * free[batch.pivots])
         return vectors[:-1]
 
+    def step(self, x: Array, slope: Array) -> Array:
+        """A step of Newton's method, which reaches the mean."""
+        return x + self.down(self.up(slope))
+
     def variances(self) -> Array:
         """The diagonal of C C', from the covariance of each front in turn, or from a square root of it."""
         schedule, xp = self.schedule, self.xp

@@ -157,7 +157,7 @@ def _run(
             len(array), shape[0]
         )
 
-    x = xp.broadcast_to(xp.where(free, 0, values)[:, None], (size, forms, rows)).reshape(size, *shape)
+    x = xp.broadcast_to(_gaps_as_zeros(values, free)[:, None], (size, forms, rows)).reshape(size, *shape)
     free = for_all(free[:, None])
     numbers = [each[..., 0] if each.shape[1:] == (1, 1) else for_all(each) for each in (entries, vector)]
     form = Quadratic(job.pattern, *numbers)
@@ -172,6 +172,13 @@ def _run(
     if job.shared:
         return found
     return Moments._make(None if a is None else a.reshape(*a.shape[:-2], forms, rows) for a in found)
+
+
+def _gaps_as_zeros(values: Array, free: Array) -> Array:
+    if namespace(values, free) is not np:
+        return jax.numpy.where(free, 0, values)
+    # Clearing their bits has no branch to mispredict, as `where` has.
+    return (values.view(np.int64) * ~free).view(np.float64)
 
 
 def _in_numpy(job: Job, *arrays: Array) -> Moments:

@@ -73,7 +73,7 @@ def _peak(
 ) -> tuple[Array, Callable[[], Array]]:
     """The mean, and how to get the exponent there: from small residuals, and not as the difference of large numbers."""
     if not (isinstance(factor, Blocks) and factor.roots):
-        x = x + factor.down(factor.up(form.slope(x)))
+        x = factor.step(x, form.slope(x))
         return x, lambda: form.exponent(x)
     whitened, squares = factor.project(constant(form.residual(x)))
     x, exponent = x + constant(factor.down(whitened)), squares / -2

@@ -86,9 +86,9 @@ class Quadratic(NamedTuple):
     def residual(self, x: Array) -> Array:
         """b - Ax, or h - Jx."""
         pattern = self.pattern
-        return self.vector[..., None] - _times(
-            pattern.rows, pattern.columns, self.entries, x, len(self.vector)
-        )
+        residual = _times(pattern.rows, pattern.columns, -self.entries, x, len(self.vector))
+        residual += self.vector[..., None]
+        return residual
 
 
 def _times(rows: Array, columns: Array, entries: Array, x: Array, height: int) -> Array:

@@ -10,6 +10,7 @@ import numpy as np
 
 from pgmjax.contraction.gaussian.pattern import Pattern, Quadratic
 from pgmjax.core.arrays import Array
+from pgmjax.core.lazy import lazy
 from pgmjax.graph.elimination import eliminate
 
 # A graph is narrow if its cliques have up to about this many variables.
@@ -63,22 +64,34 @@ class Scalars:
                     update = gain * entry
                     matrix[a, b] = np.subtract(matrix.get((a, b), 0), update, out=update)
             self.steps.append((v, around, gains))
-        self.scales = np.sqrt(self.spreads)
+
+    @lazy
+    def scales(self) -> Array:
+        return np.sqrt(self.spreads)
 
     def log_scales(self) -> Array:
-        scales = self.scales[..., 0] + ~self.free
-        return np.log(scales, out=scales)
+        squares = self.spreads[..., 0] + ~self.free
+        return np.log(squares, out=squares) / 2
 
     def up(self, vectors: Array) -> Array:
-        vectors = np.array(np.broadcast_to(vectors, np.broadcast_shapes(vectors.shape, self.scales.shape)))
+        shape = np.broadcast_shapes(vectors.shape, self.spreads.shape)
+        return self._forward(np.array(np.broadcast_to(vectors, shape)), self.scales)
+
+    def down(self, vectors: Array) -> Array:
+        return self._backward(vectors * self.scales)
+
+    def step(self, x: Array, slope: Array) -> Array:
+        # In the slope's own memory, since fresh pages cost as much as the arithmetic does.
+        return np.add(x, self._backward(self._forward(slope, self.spreads)), out=slope)
+
+    def _forward(self, vectors: Array, factors: Array) -> Array:
         for v, around, gains in self.steps:
             for other, gain in zip(around, gains):
                 target = vectors[other]
                 target -= gain * vectors[v]
-        return np.multiply(vectors, self.scales, out=vectors)
+        return np.multiply(vectors, factors, out=vectors)
 
-    def down(self, vectors: Array) -> Array:
-        vectors = vectors * self.scales
+    def _backward(self, vectors: Array) -> Array:
         for v, around, gains in reversed(self.steps):
             target = vectors[v]
             for other, gain in zip(around, gains):
