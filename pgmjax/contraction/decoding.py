@@ -18,7 +18,7 @@ def decode(
 
     With `noise`, which is (indices, draws, rows) and uniform on (0, 1], they are drawn.
     """
-    sizes = program.network.sizes
+    sizes = (*program.network.sizes, rows)
     shape = (rows,) if noise is None else noise.shape[1:]
     flat = (1,) * len(shape)
     states: dict[int, Array] = {}
@@ -26,7 +26,7 @@ def decode(
         scores = 0
         for tensor in (a,) if b == ONE else (a, b):
             array, layout = read(tensor)
-            steps = strides(layout, (*sizes, rows))
+            steps = strides(layout, sizes)
             first = np.arange(rows) * steps[ROWS] if ROWS in layout else np.zeros(1, int)
             known = [states[index] * steps[index] for index in layout if index in states]
             place = positions(indices, steps, sizes).reshape(-1, *flat)
