@@ -59,8 +59,15 @@ class ContinuousCPD(Frozen, ABC):
         """For a continuous leaf: a value for each row of its parents' `codes`, which is (rows, discrete)."""
         raise EvidenceError(f"{self.title()} cannot be sampled")
 
+    def mode(self) -> tuple[Array, Array]:
+        """For a continuous leaf: its most probable value in each state of its parents, and ln of its density there."""
+        raise EvidenceError(f"{self.title()} has no mode to give. Leave it out with variables=.")
+
     def posterior(self, weights: Factor, values: Array) -> Any:
-        """For a continuous leaf: its distribution, from its parents' posterior and its `values`, NaN in a gap."""
+        """For a continuous leaf: its distribution, from its parents' posterior and its `values`, NaN in a gap.
+
+        The result's `moments()` are its mean and variance.
+        """
         raise EvidenceError(f"{self.title()} has no posterior to give. Leave it out with variables=.")
 
     @property

@@ -8,7 +8,6 @@ from pgmjax.contraction.memory import check_result_fits
 from pgmjax.contraction.network import strides
 from pgmjax.core.arrays import Array, is_traced, namespace
 from pgmjax.core.cases import Cases
-from pgmjax.core.errors import EvidenceError, listing
 from pgmjax.core.labels import GAP
 from pgmjax.core.seeds import check_draws, normal, stream
 from pgmjax.factors.scoped import picked
@@ -16,17 +15,20 @@ from pgmjax.inference.assignments import MostProbable
 from pgmjax.inference.continuous.discrete import Discrete
 from pgmjax.inference.continuous.given import Asked, Given
 from pgmjax.inference.continuous.joint import Joint, LogTable
-from pgmjax.inference.continuous.question import Integrals, Solved, free_among, refuse_leaves
+from pgmjax.inference.continuous.modes import LeafMode, refuse_mixture
+from pgmjax.inference.continuous.question import Integrals, Solved, free_among
 
 
 def most_probable(joint: Joint, given: Given, asked: Asked) -> MostProbable:
     """The mode of some variables' joint density. Each Gaussian peaks at its mean, so those go first."""
-    refuse_leaves(joint, given, asked, "mode that can be found here")
+    free = free_among(given, asked)
+    leaves = [LeafMode(joint, given, asked, leaf) for leaf in joint.leaves if free[leaf]]
     integrals, domain = Integrals(joint, given, asked, "means"), joint.variables.discrete
     heights = [_height(integrals, each) for each in integrals.solved]
-    peaks = integrals.with_totals([each.moments.log_total + h for each, h in zip(integrals.solved, heights)])
+    tops = [each.moments.log_total + h for each, h in zip(integrals.solved, heights)]
+    peaks = integrals.with_totals(tops, *[leaf.table for leaf in leaves])
     codes, log_prob = peaks.most_probable(asked.discrete)
-    if any(each.part.scope and len(each.variables) for each in integrals.solved):
+    if leaves or any(each.part.scope and len(each.variables) for each in integrals.solved):
         integrals.discrete.reported = peaks.reported
         totals = [peaks.blank(each.log_total(), 0) for each in (peaks, integrals.discrete)]
         log_prob = log_prob + totals[0] - totals[1]
@@ -41,6 +43,7 @@ def most_probable(joint: Joint, given: Given, asked: Asked) -> MostProbable:
                 :, peaks.blank(chosen, 0), np.arange(given.rows)
             ]
             means.append((variables, best))
+    means += [(np.array([leaf.leaf]), leaf.values(lines)[None]) for leaf in leaves]
     values = integrals.columns(given.observed.values, means)
     cases = _cases(joint, given, asked, peaks.blank(codes, GAP), values, peaks.impossible)
     return MostProbable(
@@ -53,12 +56,7 @@ def _height(integrals: Integrals, solved: Solved) -> Array:
     (part, variables, moments), joint, given = solved, integrals.joint, integrals.given
     if not len(variables):
         return np.zeros((1, 1), moments.log_total.dtype)
-    if summed := [v for v in part.scope if v not in integrals.asked.discrete]:
-        raise EvidenceError(
-            f"with {listing(joint.variables.discrete.subset(summed))} summed out, "
-            f"{listing(picked(joint.variables.continuous.names, variables))} follow a mixture, whose mode has no "
-            "closed form. Observe those discrete variables, or ask about them too."
-        )
+    refuse_mixture(joint, part.scope, integrals.asked, picked(joint.variables.continuous.names, variables))
     if len(variables) == (~part.observed(given).fixed).sum():
         return -moments.log_volume
     rest = given.with_values(variables, np.zeros((len(variables), given.rows)))

@@ -113,7 +113,8 @@ class Conditionals(Joint):
         values, fixed, gappy = (each[columns] for each in given.observed)
         xp, scope = namespace(values), discrete.numbered(cpd.discrete)
         gaps = xp.isnan(values).any(0)
-        table = cpd.log_table(xp.where(gaps[None], 1, values).T, tuple(discrete.labels[v] for v in scope))
+        # The stand-in for a gap is no count, since a count's density can have an infinite slope.
+        table = cpd.log_table(xp.where(gaps[None], 0.5, values).T, tuple(discrete.labels[v] for v in scope))
         table, xp = table.reshape(len(gaps), prod(cpd.sizes)).T, namespace(table, values, matters)
         if matters is None:
             # Only a trace can bring a gap into a column that is meant to have none.

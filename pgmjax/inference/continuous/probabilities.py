@@ -95,8 +95,8 @@ def marginals(joint: Joint, given: Given, asked: Asked) -> Posteriors:
         others[cpd.child] = found = cpd.posterior(
             weights.get(parents[leaf], sure), values[leaf].reshape(shape)
         )
-        means.append((np.array([leaf]), found.mean.reshape(1, given.rows)))
-        variances.append((np.array([leaf]), found.var.reshape(1, given.rows)))
+        for column, moment in zip((means, variances), found.moments()):
+            column.append((np.array([leaf]), moment.reshape(1, given.rows)))
     mean, var = (
         integrals.columns(values, means),
         integrals.columns(np.broadcast_to(0.0, values.shape), variances),

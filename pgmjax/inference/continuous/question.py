@@ -38,10 +38,10 @@ class Integrals:
             self.solved.append(Solved(part, variables, joint.solve(part, given, part.want(kind, variables))))
         self.discrete = self.with_totals([each.moments.log_total for each in self.solved])
 
-    def with_totals(self, totals: list[Array]) -> Discrete:
-        """The discrete question in which each part counts for this much."""
+    def with_totals(self, totals: list[Array], *more: LogTable) -> Discrete:
+        """The discrete question in which each part counts for this much, with some `more` tables."""
         tables = [LogTable(each.part.scope, total) for each, total in zip(self.solved, totals)]
-        return Discrete(self.joint.product, self.given.evidence, tables + self.tables)
+        return Discrete(self.joint.product, self.given.evidence, [*tables, *self.tables, *more])
 
     def columns(self, start: Array, found: list[tuple[Array, Array]]) -> Array:
         """(*rows, variables asked), from (all variables, rows) and what was found of some of them."""
