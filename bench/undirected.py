@@ -40,7 +40,7 @@ def ising():
         row(name, duration(first), duration(time))
     return [
         verdict("Speed with the gradient, against ln Z alone", [times[0] / times[1]], floor=1 / 3),
-        verdict("Speed with the gradient, against plain JAX", [times[2] / times[1]], floor=1 / 2),
+        verdict("Speed with the gradient, against plain JAX", [times[2] / times[1]], floor=2),
     ]
 
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import permutations
 from typing import TypeAlias
 
 from opt_einsum.paths import DynamicProgramming
@@ -12,6 +13,7 @@ from pgmjax.contraction.network import Indices, volume
 Path: TypeAlias = list[tuple[int, int]]
 
 _LEAVES = 8
+_ONE_ROTATION = 5000
 # Writing an entry to memory, and reading it back, takes about as long as this many multiply-adds.
 _TRAFFIC = 4
 _EXACT = DynamicProgramming(minimize=f"combo-{_TRAFFIC}", search_outer=True)
@@ -59,7 +61,7 @@ class Tree:
         Returns the time taken, in multiply-adds.
         """
         seen: set[frozenset[int]] = set()
-        gained, spent = True, 0.0
+        gained, spent = True, self._rotate()
         while gained:
             gained, worthwhile = False, self.cost() / 1000
             for node in sorted(self.costs, key=self.costs.__getitem__, reverse=True):
@@ -74,6 +76,40 @@ class Tree:
                             return spent
                         gained |= self._solve(node, leaves, inner)
         return spent
+
+    def _rotate(self) -> float:
+        """Regroup three tensors at a time wherever that gains, which is far quicker than a search.
+
+        Above all, it multiplies small tensors together before they meet a large one. Returns the time taken.
+        """
+        worthwhile, tries = self.cost() / 10_000, 0
+        waiting = [node for node, cost in self.costs.items() if cost > worthwhile]
+        while waiting:
+            node = waiting.pop()
+            for inner, other, kept, moved in list(self._regroupings(node)):
+                tries += 1
+                both = self.indices[moved] | self.indices[other]
+                result = both & (self.indices[kept] | self.indices[node])
+                lower, upper = (
+                    self._cost(both, result),
+                    self._cost(result | self.indices[kept], self.indices[node]),
+                )
+                if lower + upper < self.costs[inner] + self.costs[node]:
+                    self.indices[inner] = result
+                    self._set(inner, moved, other, result, lower)
+                    self._set(node, inner, kept, self.indices[node], upper)
+                    waiting += [inner, node]
+                    break
+        return tries * _ONE_ROTATION
+
+    def _regroupings(self, node: int) -> Iterator[tuple[int, int, int, int]]:
+        """Each way to see a step as (kept x moved) x other, with `inner` for the bracket."""
+        for inner, other in permutations(self.children[node]):
+            for kept, moved in permutations(self.children.get(inner, ()), 2):
+                yield inner, other, kept, moved
+
+    def _cost(self, both: frozenset[int], result: frozenset[int]) -> int:
+        return volume(both, self.sizes) + _TRAFFIC * volume(result, self.sizes)
 
     def path(self) -> Path:
         """The steps depth first, so that few tensors wait at once."""
@@ -125,9 +161,7 @@ class Tree:
             holders.subtract(scopes[a] & scopes[b])
             both = scopes[a] | scopes[b]
             scopes.append(frozenset([index for index in both if holders[index] > 1]))
-            steps.append(
-                (a, b, scopes[-1], volume(both, self.sizes) + _TRAFFIC * volume(scopes[-1], self.sizes))
-            )
+            steps.append((a, b, scopes[-1], self._cost(both, scopes[-1])))
         return steps
 
     def _set(self, node: int, a: int, b: int, indices: frozenset[int], cost: int) -> None:
