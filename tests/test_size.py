@@ -1,5 +1,7 @@
 """Large steps, tiles, slices, simplification and refusal."""
 
+import subprocess
+import sys
 import tracemalloc
 from itertools import combinations
 
@@ -136,6 +138,15 @@ def test_what_cannot_be_done_is_refused_with_its_cost(model):
     assert not model.plan().feasible and model.plan().flops >= 2**40
     with pytest.raises(pj.TooLarge, match=r"2\^\d+ multiply-adds.*memory_limit"):
         model.query(0)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems do not enforce the limit")
+def test_the_default_limit_respects_ulimit():
+    code = (
+        "import resource as r; from pgmjax.contraction.memory import *; r.setrlimit(r.RLIMIT_DATA, (2**31, 2**31)); "
+        "assert 0 < memory_limit(Options(executor='numpy')) < 2**31"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_an_answer_too_large_to_hold_is_refused():

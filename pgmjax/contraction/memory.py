@@ -3,6 +3,7 @@
 from contextlib import suppress
 from pathlib import Path
 
+import jax
 import psutil
 
 from pgmjax.core.errors import TooLarge
@@ -15,17 +16,20 @@ def memory_limit(options: Options) -> float:
     """The limit that was set, or most of what is free in the host and in any accelerator that will be used."""
     if options.memory_limit is not None:
         return options.memory_limit
-    free = [psutil.virtual_memory().available]
-    # A container is killed at its own limit, whatever the machine has.
+    process = psutil.Process()
+    free, used = [psutil.virtual_memory().available], process.memory_info()
+    # A container, or a process under `ulimit`, is stopped at its own limit, whatever the machine has.
     for limit in "memory.max", "memory/memory.limit_in_bytes":
         with suppress(OSError, ValueError):
-            free.append(int(Path("/sys/fs/cgroup", limit).read_text()) - psutil.Process().memory_info().rss)
+            free.append(int(Path("/sys/fs/cgroup", limit).read_text()) - used.rss)
+    if psutil.LINUX:
+        for kind, taken in (psutil.RLIMIT_AS, used.vms), (psutil.RLIMIT_DATA, used.data):
+            if (allowed := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY:
+                free.append(allowed - taken)
     if options.executor != "numpy":
-        import jax
-
         stats = [device.memory_stats() or {} for device in options.devices or jax.local_devices()[:1]]
         free += [each["bytes_limit"] - each["bytes_in_use"] for each in stats if "bytes_limit" in each]
-    return float(_SHARE * min(free))
+    return float(_SHARE * max(min(free), 0))
 
 
 def in_bytes(count: float) -> str:

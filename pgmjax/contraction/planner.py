@@ -23,8 +23,8 @@ from pgmjax.graph.elimination import Elimination, Heuristic, adjacency_of, elimi
 # No amount of searching brings a first attempt this costly within reach.
 _HOPELESS = 2**100
 _OUT_OF_REACH = 2**48
-# The search is limited to the time of about this many multiply-adds: some fifteen seconds.
-_MOST_SEARCH = 2**34
+# The search is limited to the time of about this many multiply-adds: some ten seconds.
+_MOST_SEARCH = 2**33
 _SEARCH_FOR_MANY_ROWS = 2**29
 # How many of the best orders are kept as starting points for the exact search.
 _STARTS = 12

@@ -35,7 +35,7 @@ class Tree:
     """A path as a forest that can be rearranged."""
 
     # One exact search takes about as long as this many multiply-adds.
-    ONE_SEARCH = 8_000_000
+    ONE_SEARCH = 12_000_000
 
     def __init__(
         self, scopes: Sequence[Indices], sizes: Sequence[int], kept: frozenset[int], path: Path
