@@ -151,7 +151,11 @@ def run_loop(loop: Loop, buffer: Array, arithmetic: Arithmetic) -> Array:
     # A chunk is stored one turn late. XLA would otherwise copy out all that it reads before it multiplies.
     def turn(state: tuple[Array, Array, Array], chunk: Loop) -> tuple[tuple[Array, Array, Array], None]:
         buffer = store(*state)
-        terms = [arithmetic.times(take(buffer, a), take(buffer, b)) for a, b in zip(*chunk.places)]
+        if buffer.shape[1] == 1:
+            # XLA does not fuse the gathers of a single row, so one is quicker than several.
+            terms = list(arithmetic.times(*take(buffer, chunk.places)))
+        else:
+            terms = [arithmetic.times(take(buffer, a), take(buffer, b)) for a, b in zip(*chunk.places)]
         out = arithmetic.add(terms)
         if chunk.maximised is not None:
             out = jnp.where(chunk.maximised, reduce(jnp.maximum, terms), out)
