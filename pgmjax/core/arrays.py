@@ -76,10 +76,15 @@ def constant(array: Array) -> Array:
     return jax.lax.stop_gradient(array) if isinstance(array, jax.core.Tracer) else array
 
 
-def traced_dtype(*trees: object) -> Any:
-    """The precision of a call on these arguments: that of their traced floats. None if nothing is traced."""
+def precision_of(*trees: object) -> Any:
+    """The precision of a traced call on these arguments: that of their traced floats, or else JAX's default."""
     tracers = [leaf for leaf in jax.tree.leaves(trees) if isinstance(leaf, jax.core.Tracer)]
     floats = {tracer.dtype for tracer in tracers if jnp.issubdtype(tracer.dtype, jnp.floating)}
     if not floats:
-        return jax.dtypes.canonicalize_dtype(np.float64) if tracers else None
+        return jax.dtypes.canonicalize_dtype(np.float64)
     return np.dtype(np.float64 if np.dtype(np.float64) in floats else np.float32)
+
+
+def traced_dtype(*trees: object) -> Any:
+    """The same, but None if nothing is traced."""
+    return precision_of(*trees) if is_traced(*trees) else None

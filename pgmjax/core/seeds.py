@@ -1,4 +1,4 @@
-"""Gaussian noise from a seed, which is an int or a JAX key."""
+"""Noise from a seed, which is an int or a JAX key."""
 
 from numbers import Integral
 from typing import Any
@@ -21,13 +21,11 @@ def stream(seed: Any, number: int) -> Any:
     """A seed of its own for each number: a key if `seed` is traced, and otherwise an int."""
     if is_traced(seed):
         return jax.random.fold_in(_key(seed), number)
-    if not _is_integer(seed):
+    if _is_integer(seed):
+        words = [int(seed)]
+    else:
         with jax.ensure_compile_time_eval():
             words = np.asarray(jax.random.key_data(_key(seed))).tolist()
-    elif seed < 0:
-        raise EvidenceError(f"seed must not be negative, but is {seed}")
-    else:
-        words = [int(seed)]
     return int(np.random.SeedSequence(words, spawn_key=[number]).generate_state(1, np.uint64)[0] >> 1)
 
 
@@ -39,15 +37,37 @@ def normal(seed: Any, shape: tuple[int, ...], *others: Array) -> Array:
     return jax.random.normal(_key(seed), shape, dtype)
 
 
+def uniform(seed: Any, shape: tuple[int, ...], dtype: Any, number: int = 0) -> Array:
+    """Uniform on (0, 1], from a seed's stream of that `number`: traced in a `dtype`, or in NumPy for None."""
+    if dtype is None and _is_integer(seed):
+        noise = np.random.default_rng([int(seed), number] if number else int(seed)).random(shape)
+        return np.subtract(1, noise, out=noise)
+
+    def bits() -> Array:
+        return jax.random.bits(
+            jax.random.fold_in(_key(seed), number) if number else _key(seed), shape, np.uint32
+        )
+
+    if dtype is not None:
+        return (bits().astype(dtype) + 1) / 2.0**32
+    with jax.ensure_compile_time_eval():
+        return (np.asarray(bits()) + 1.0) / 2**32
+
+
 def _is_integer(seed: Any) -> bool:
-    return isinstance(seed, Integral) or (
+    """Whether a seed is an int and not a key. A negative one is refused."""
+    found = isinstance(seed, Integral) or (
         getattr(seed, "shape", None) == () and jax.numpy.issubdtype(seed.dtype, np.integer)
     )
+    if found and not is_traced(seed) and seed < 0:
+        raise EvidenceError(f"seed must not be negative, but is {seed}")
+    return found
 
 
 def _key(seed: Any) -> Any:
+    is_integer = _is_integer(seed)
     try:
-        key = jax.random.key(seed) if _is_integer(seed) else seed
+        key = jax.random.key(seed) if is_integer else seed
         if jax.random.key_data(key).ndim == 1:
             return key
     except (TypeError, ValueError):

@@ -2,10 +2,8 @@
 
 from graphlib import TopologicalSorter
 from math import prod
-from numbers import Integral
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from pgmjax.contraction.decoding import pick, running_sums
@@ -17,6 +15,7 @@ from pgmjax.core.cases import Cases
 from pgmjax.core.errors import EvidenceError
 from pgmjax.core.labels import GAP
 from pgmjax.core.names import Name
+from pgmjax.core.seeds import check_draws, uniform
 from pgmjax.factors.compact.tabulation import tabulate
 from pgmjax.inference.evidence import Evidence
 from pgmjax.inference.job import decoupled
@@ -138,36 +137,11 @@ def _compact_sums(question: Question, child: int, columns: dict[int, Array], sha
     return running_sums((question.xp.exp(rows) if is_log else rows).T).reshape(rows.shape[1], *shape)
 
 
-def noise_for(seed: Any, variables: int, draws: int, rows: int, traced_dtype: Any, stream: int = 0) -> Array:
+def noise_for(seed: Any, variables: int, draws: int, rows: int, dtype: Any, stream: int = 0) -> Array:
     """Uniform on (0, 1], all drawn first, so that neither tiles nor the executor change what a seed gives."""
-    if isinstance(draws, bool) or not isinstance(draws, Integral) or draws < 0:
-        raise EvidenceError(f"n must be a whole number of draws, not {draws!r}")
-    check_result_fits(2 * variables * draws * rows)
-    shape = (variables, int(draws), rows)
-    is_integer = isinstance(seed, Integral) or (
-        np.shape(seed) == () and jax.numpy.issubdtype(_dtype(seed), np.integer)
-    )
-    if is_integer and not is_traced(seed) and seed < 0:
-        raise EvidenceError(f"seed must not be negative, but is {seed}")
-    if is_integer and traced_dtype is None:
-        noise = np.random.default_rng([int(seed), stream] if stream else int(seed)).random(shape)
-        return np.subtract(1, noise, out=noise)
-    try:
-        if traced_dtype is not None:
-            bits = _bits(jax.random.key(seed) if is_integer else seed, stream, shape)
-            return (bits.astype(traced_dtype) + 1) / 2.0**32
-        with jax.ensure_compile_time_eval():
-            return (np.asarray(_bits(seed, stream, shape)) + 1.0) / 2**32
-    except (TypeError, ValueError) as error:
-        raise EvidenceError(f"seed must be an int or one JAX key, not {seed!r}") from error
-
-
-def _bits(key: Any, stream: int, shape: tuple[int, ...]) -> Array:
-    return jax.random.bits(jax.random.fold_in(key, stream) if stream else key, shape, np.uint32)
-
-
-def _dtype(seed: Any) -> Any:
-    return getattr(seed, "dtype", np.dtype(float))
+    shape = (variables, check_draws(draws), rows)
+    check_result_fits(2 * prod(shape))
+    return uniform(seed, shape, dtype, stream)
 
 
 def _stacked(

@@ -11,7 +11,7 @@ import numpy as np
 from pgmjax.contraction.chains import Links
 from pgmjax.contraction.memory import check_result_fits
 from pgmjax.contraction.recurrence import execute
-from pgmjax.core.arrays import Array, is_traced, log, namespace
+from pgmjax.core.arrays import Array, is_traced, log, namespace, precision_of
 from pgmjax.core.domain import Domain
 from pgmjax.core.errors import EvidenceError
 from pgmjax.core.labels import GAP
@@ -47,7 +47,7 @@ class ChainQuestion:
         inputs = jax.tree.leaves((scores, evidence.codes, list(evidence.soft.values())))
         self.traced = traced or is_traced(inputs)
         self.xp = xp = jnp if self.traced else np
-        self.dtype = _dtype_of(inputs) if self.traced else np.dtype(np.float64)
+        self.dtype = precision_of(inputs) if self.traced else np.dtype(np.float64)
 
         lengths = xp.reshape(length if scores.lengths is None else scores.lengths, (1, -1))
         self.padded = scores.lengths is not None
@@ -124,8 +124,3 @@ def _spread(known: Array, positions: tuple[int, ...], length: int, other: int) -
     xp, lines = namespace(known), np.full(length, len(positions))
     lines[list(positions)] = np.arange(len(positions))
     return xp.concatenate([known, xp.full((1, *known.shape[1:]), other, known.dtype)])[lines]
-
-
-def _dtype_of(inputs: list[Array]) -> Any:
-    floats = [each.dtype for each in inputs if is_traced(each) and jnp.issubdtype(each.dtype, np.floating)]
-    return jnp.result_type(np.float32, *floats) if floats else jax.dtypes.canonicalize_dtype(np.float64)

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterable
-from typing import Any, NamedTuple, final
+from typing import NamedTuple, final
 
 import jax
 import numpy as np
@@ -12,7 +12,7 @@ from pgmjax.contraction.network import Indices, Network, Task
 from pgmjax.contraction.plan import PLANS
 from pgmjax.contraction.results import Result
 from pgmjax.contraction.tables import Stack, Tables
-from pgmjax.core.arrays import Array, namespace
+from pgmjax.core.arrays import Array, namespace, precision_of
 from pgmjax.core.domain import Domain
 from pgmjax.core.errors import ImpossibleEvidence, ImpossibleRowsWarning, listing
 from pgmjax.core.labels import GAP
@@ -57,7 +57,7 @@ class Question:
         ]
         self.traced = traced or bool(floats) or type(codes) is not np.ndarray
         self.xp = jax.numpy if self.traced else np
-        self.dtype = _dtype_of(floats) if self.traced else None
+        self.dtype = precision_of(floats) if self.traced else None
         padded = padded_rows(rows)
         key = (
             product.structure,
@@ -183,13 +183,6 @@ def report_impossible(possible: Array, evidence: Evidence, domain: Domain, raise
             if given
             else "every joint state has weight zero, so Z = 0"
         )
-
-
-def _dtype_of(floats: list[Array]) -> Any:
-    dtypes = {array.dtype for array in floats if array.dtype.kind not in "iub"}
-    if not dtypes:
-        return jax.dtypes.canonicalize_dtype(np.float64)
-    return np.dtype(np.float64 if np.dtype(np.float64) in dtypes else np.float32)
 
 
 def _padded(weights: Array, rows: int) -> Array:
