@@ -28,7 +28,7 @@ def measurement(name: Name, value: Any) -> Array:
     if np.ndim(value):
         raise EvidenceError(f"{name}: an array is not one value. Many cases go in a DataFrame or pj.Cases.")
     try:
-        number = np.inf if isinstance(value, bool | np.bool_ | complex) else float(value)
+        number = np.inf if isinstance(value, bool | np.bool_ | np.complexfloating) else float(value)
     except (TypeError, ValueError, OverflowError):
         number = np.inf
     if abs(number) == np.inf:

@@ -22,7 +22,7 @@ from pgmjax.core.matrices import (
 )
 from pgmjax.core.names import Name, Names, as_names
 from pgmjax.core.seeds import check_draws, normal
-from pgmjax.factors.matrix_checks import definite_root, spread_of, symmetric, vector
+from pgmjax.factors.matrix_checks import definite_root, in_order, spread_of, symmetric, vector
 from pgmjax.factors.scoped import Spread, block, distinct, fixed, picked, point, scalar, split
 
 if TYPE_CHECKING:
@@ -57,8 +57,10 @@ class Gaussian(Spread):
         if sum(each is not None for each in (cov, std, var)) != 1:
             raise ModelError(f"the Gaussian on ({listing(scope)}) needs exactly one of cov=, std= and var=")
         if cov is None:
+            std, var = in_order(std, scope, "std"), in_order(var, scope, "var")
             spread, is_std = spread_of(std, var, f"the Gaussian on ({listing(scope)})")
-            var = vector(spread * abs(spread) if is_std else spread, scope, "the spread")[..., None]
+            with np.errstate(over="ignore"):
+                var = vector(spread * abs(spread) if is_std else spread, scope, "the variance")[..., None]
             cov = var * with_rank(np.eye(len(scope), dtype=var.dtype), var.ndim)
         cov = symmetric(cov, scope, "the covariance")
         root = definite_root(cov, scope, _NO_DENSITY)

@@ -14,7 +14,7 @@ from pgmjax.core.matrices import LOG_2PI, apply, plus
 from pgmjax.core.names import Name, Names, as_names
 from pgmjax.factors.canonical import CanonicalFactor
 from pgmjax.factors.continuous_cpd import ContinuousCPD
-from pgmjax.factors.matrix_checks import finite, spread_of
+from pgmjax.factors.matrix_checks import finite, in_order, spread_of
 from pgmjax.factors.scoped import fixed, picked, point, scalar
 
 
@@ -56,6 +56,7 @@ class LinearGaussian(ContinuousCPD):
         parents = Names([name for name in as_names(parents) if name not in discrete])
         self._name(child, discrete, Names([*parents, child]))
         title = self.title()
+        weights = in_order(weights, parents, f"{title}: weights")
         intercept, weights = finite(intercept, f"{title}: intercept"), finite(weights, f"{title}: weights")
         spread, is_std = spread_of(std, var, title)
         if weights.shape[-1:] != (len(parents),):

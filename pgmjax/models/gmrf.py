@@ -15,7 +15,7 @@ from pgmjax.core.errors import ModelError
 from pgmjax.core.matrices import SINGULAR, set_at
 from pgmjax.core.names import Names
 from pgmjax.factors.canonical import CanonicalFactor
-from pgmjax.factors.matrix_checks import finite, vector
+from pgmjax.factors.matrix_checks import finite, in_order, labels_of, vector
 from pgmjax.factors.scoped import distinct
 from pgmjax.factors.sparse_information import assembled, listed_entries, upper_triangle
 from pgmjax.inference.continuous.field import Field, Triangle
@@ -94,7 +94,7 @@ class _Potentials:
 @final
 @jax.tree_util.register_pytree_node_class
 class GMRF(ContinuousModel, MarkovNetwork):
-    """p(x) in proportion to exp(potential·x - x'(information)x/2), over 0..n-1 or the `variables` named.
+    """p(x) in proportion to exp(potential·x - x'(information)x/2), over `variables`, or labels, or 0..n-1.
 
     The matrix is dense, from `scipy.sparse`, or `(entries, (rows, columns))` with both triangles,
     whose entries may be traced. It need not be valid until a verb has to integrate over it.
@@ -107,6 +107,9 @@ class GMRF(ContinuousModel, MarkovNetwork):
     __slots__ = ()
 
     def __init__(self, information: Any, potential: Any = None, *, variables: Any = None) -> None:
+        if (labels := labels_of(information)) is not None:
+            variables = distinct(labels if variables is None else variables, "a GMRF")
+            information = in_order(information, variables, "the information matrix", square=True)
         known = None if potential is None else finite(potential, "the potential").size
         size, entries, rows, columns, sparse = listed_entries(information, known)
         names = distinct(range(size) if variables is None else variables, "a GMRF")

@@ -1,5 +1,6 @@
 """Random models, and answers from dense matrices and enumerated mixtures."""
 
+from fractions import Fraction
 from itertools import product
 
 import numpy as np
@@ -71,6 +72,23 @@ def conditioned(mean, cov, given):
     gain = np.linalg.solve(own, cov[seen]).T
     log_density = multivariate_normal(mean[seen], own).logpdf(values)
     return log_density, mean + gain @ (values - mean[seen]), cov - gain @ cov[seen]
+
+
+def exactly(model, given):
+    """Means and variances in rational arithmetic, and the log-density of the evidence."""
+    size, log_density = len(model.variables), 0.0
+    mean, cov = np.zeros(size, object), np.zeros((size, size), object)
+    for child in range(size):
+        cpd = model.cpd(child)
+        parents, weights = list(cpd.parents), np.array([Fraction(w) for w in cpd.weights], object)
+        mean[child] = Fraction(float(cpd.intercept)) + weights @ mean[parents]
+        cov[child] = cov[:, child] = weights @ cov[parents]
+        cov[child, child] = Fraction(float(cpd.var)) + weights @ cov[parents, child]
+    for at, value in given.items():
+        gain, apart = cov[at] / cov[at, at], Fraction(value) - mean[at]
+        log_density -= (float(apart**2 / cov[at, at]) + np.log(2 * np.pi * float(cov[at, at]))) / 2
+        mean, cov = mean + gain * apart, cov - np.outer(gain, cov[at])
+    return log_density, mean.astype(float), cov.diagonal().astype(float)
 
 
 class Enumerated:

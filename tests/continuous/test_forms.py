@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 from scipy.stats import multivariate_normal
 
@@ -129,3 +130,17 @@ def test_forms_under_jax():
     close(compiled(np.array(COV, float)), multivariate_normal(-17 / 4, 15 / 8).logpdf(0.5), 1e-5)
     assert np.isnan(compiled(np.ones((3, 3))))
     close(jax.jit(jax.grad(lambda g: g.log_density([0, 0, 0])))(GAUSS).mean, -GAUSS.potential, 1e-5)
+
+
+def test_labelled_parameters_are_read_by_label():
+    numbers, matrix = pd.Series({"b": 1, "a": 2}), pd.DataFrame([[1, 5], [2, 1]], ["a", "b"], ["b", "a"])
+    gaussian = pj.Gaussian(["a", "b"], numbers, cov=matrix)
+    close(gaussian.mean, [2, 1])
+    close(gaussian.cov, [[5, 1], [1, 2]])
+    close(pj.Gaussian(["a", "b"], [0, 0], std=numbers).var, [4, 1])
+    close(pj.LinearGaussian("c", ["a", "b"], weights=numbers, std=1).weights, [2, 1])
+    for variables in None, ["a", "b"]:
+        field = pj.GMRF(matrix, numbers, variables=variables)
+        close(field.query(["a", "b"]).mean, np.linalg.solve(gaussian.cov, [2, 1]))
+    with pytest.raises(pj.ModelError, match=r"labelled \(b, a\), but the variables are \(a, c\)"):
+        pj.Gaussian(["a", "c"], numbers, var=[1, 1])

@@ -2,7 +2,6 @@
 
 import json
 import pickle
-from fractions import Fraction
 from pathlib import Path
 
 import jax
@@ -13,7 +12,15 @@ from scipy.stats import multivariate_normal
 
 import pgmjax as pj
 from pgmjax.contraction.gaussian import integrate
-from tests.continuous.reference import case_of, close, conditioned, dense_joint, gappy_frame, random_network
+from tests.continuous.reference import (
+    case_of,
+    close,
+    conditioned,
+    dense_joint,
+    exactly,
+    gappy_frame,
+    random_network,
+)
 
 
 def check_rows(model, frame, rows):
@@ -88,23 +95,6 @@ def test_an_unfaithful_network():
     assert not model.independent(1, 3, 2)
     close(model.do({2: 5}).query(3).mean, [5])
     close(model.to_markov().log_prob({3: 1}), model.log_prob({3: 1}))
-
-
-def exactly(model, given):
-    """Means and variances in rational arithmetic, and the log-density of the evidence."""
-    size, log_density = len(model.variables), 0.0
-    mean, cov = np.zeros(size, object), np.zeros((size, size), object)
-    for child in range(size):
-        cpd = model.cpd(child)
-        parents, weights = list(cpd.parents), np.array([Fraction(w) for w in cpd.weights], object)
-        mean[child] = Fraction(float(cpd.intercept)) + weights @ mean[parents]
-        cov[child] = cov[:, child] = weights @ cov[parents]
-        cov[child, child] = Fraction(float(cpd.var)) + weights @ cov[parents, child]
-    for at, value in given.items():
-        gain, apart = cov[at] / cov[at, at], Fraction(value) - mean[at]
-        log_density -= (float(apart**2 / cov[at, at]) + np.log(2 * np.pi * float(cov[at, at]))) / 2
-        mean, cov = mean + gain * apart, cov - np.outer(gain, cov[at])
-    return log_density, mean.astype(float), cov.diagonal().astype(float)
 
 
 @pytest.mark.parametrize("seed", range(8))

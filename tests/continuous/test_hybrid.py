@@ -273,3 +273,19 @@ def test_a_plan_serves_traces_of_both_precisions():
     close(jax.jit(log_prob)(2.0), log_prob(2.0), 1e-5)
     with jax.enable_x64():
         close(jax.jit(log_prob)(2.0), log_prob(2.0), 1e-12)
+
+
+def test_a_threshold_child_with_gaps_is_drawn_after_its_parent():
+    model = pj.BayesianNetwork(
+        [
+            pj.LinearGaussian("x", var=1),
+            pj.ThresholdCPD("on", "x", threshold=0, below=0.2, above=1),
+            pj.LinearGaussian("y", discrete=["on"], intercept=[0, 100], var=1),
+        ]
+    )
+    draws = model.sample(2000, pd.DataFrame({"x": [1, None, -1], "on": [1, None, 0]}), seed=0)
+    on, (x, y) = draws.codes[..., 0], np.moveaxis(draws.values, -1, 0)
+    assert on[0].all() and not on[2].any() and on[1, x[1] > 0].all() and ((y > 50) == on).all()
+    close([on[1].mean(), x[1].mean()], [0.6, 0], 0.05)
+    with pytest.raises(pj.EvidenceError, match="row 1: on is a discrete child of x"):
+        model.sample(1, pd.DataFrame({"x": [1, None], "on": [None, 1]}), seed=0)

@@ -10,8 +10,10 @@ import jax
 import numpy as np
 
 from pgmjax.contraction.gaussian.blocks import Blocks
+from pgmjax.contraction.gaussian.decimals import in_decimals
 from pgmjax.contraction.gaussian.moments import Moments, Want, moments
 from pgmjax.contraction.gaussian.pattern import Pattern, Quadratic
+from pgmjax.contraction.gaussian.rounding import checked
 from pgmjax.contraction.gaussian.scalars import Scalars, Steps, narrow_steps
 from pgmjax.contraction.gaussian.schedule import Schedule
 from pgmjax.contraction.memory import check_result_fits, in_bytes, memory_limit
@@ -29,6 +31,8 @@ _FEW, _MANY, _MANY_COMPILED = (16, 128), (8, 12), (16, 24)
 _VECTORS = 128
 # A tile has up to this many rows, and up to these bytes, so that it stays near the cache.
 _TILE, _TILE_BYTES = 4096, 2**25
+# Decimals take cliques of up to about this many variables, and up to this many times the memory of floats.
+_DECIMAL_WIDTH, _DECIMAL_SIZE = 200, 16
 
 
 class Observed(NamedTuple):
@@ -48,6 +52,7 @@ class Job(NamedTuple):
     want: Want
     # Whether all rows share their matrices, and so their factorisation.
     shared: bool
+    # Whether J loses digits in floats. Then a `Schedule` runs by QR, and `Steps` run in decimals.
     roots: bool
     traced: bool
 
@@ -161,17 +166,20 @@ def _run(
     free = for_all(free[:, None])
     numbers = [each[..., 0] if each.shape[1:] == (1, 1) else for_all(each) for each in (entries, vector)]
     form = Quadratic(job.pattern, *numbers)
-    plan = job.plan
-    factor = (
-        Scalars(plan, form, free)
-        if isinstance(plan, Steps)
-        else Blocks(plan, form, free, job.roots, job.traced)
-    )
-    noise = None if noise is None else noise.reshape(size, *shape)
-    found = moments(factor, form, free, x, noise, job.want)
+    found = _eliminate(job, form, free, x, None if noise is None else noise.reshape(size, *shape))
     if job.shared:
         return found
     return Moments._make(None if a is None else a.reshape(*a.shape[:-2], forms, rows) for a in found)
+
+
+def _eliminate(job: Job, form: Quadratic, free: Array, x: Array, noise: Array) -> Moments:
+    plan = job.plan
+    if isinstance(plan, Schedule):
+        factor = Blocks(plan, form, free, job.roots, job.traced)
+        return (checked if job.roots else moments)(factor, form, free, x, noise, job.want)
+    if job.roots:
+        return in_decimals(plan, form, free, x, noise, job.want)
+    return moments(Scalars(plan, form, free), form, free, x, noise, job.want)
 
 
 def _gaps_as_zeros(values: Array, free: Array) -> Array:
@@ -185,7 +193,27 @@ def _in_numpy(job: Job, *arrays: Array) -> Moments:
     # Many blocks of middling size are where the threads of BLAS cost more than they earn.
     middling = isinstance(job.plan, Schedule) and 32 < job.plan.width < 1500
     with np.errstate(all="ignore"), one_thread() if middling else nullcontext():
-        return _run(job, *arrays)
+        found = _run(job, *arrays)
+        return _again_in_decimals(job, list(arrays), found) if job.roots and _has_failed(found) else found
+
+
+def _has_failed(found: Moments) -> bool:
+    return found.failed is not None and bool(found.failed.any())
+
+
+def _again_in_decimals(job: Job, arrays: list[Array], found: Moments) -> Moments:
+    """What floats have `found`, made sure of. If the graph is too wide for that, its failures stand."""
+    pattern, free, rows = job.pattern, ~arrays[3], arrays[2].shape[1]
+    key: Any = pattern, free.tobytes(), _DECIMAL_WIDTH
+    plan = PLANS.get(key, lambda: narrow_steps(pattern, free, _DECIMAL_WIDTH), weight_of(pattern.size))
+    if plan is None:
+        return found
+    run, tile = (
+        partial(_run, job._replace(plan=plan)),
+        max(2, cost_of(job, *found.log_total.shape).tile // _DECIMAL_SIZE),
+    )
+    exact = run(*arrays) if rows <= tile else _in_tiles(run, arrays, rows, tile)
+    return exact._replace(failed=np.zeros_like(found.failed))
 
 
 def _compiled(job: Job) -> Any:
@@ -207,8 +235,8 @@ def _in_jax(job: Job, *arrays: Array) -> Moments:
     # In a thread of our own, x64 can be set without touching the caller's trace.
     with ThreadPoolExecutor(1) as pool:
         found = pool.submit(run).result()
-    # JAX gives up a whole block, where NumPy says which pivot failed.
-    return _in_numpy(job, *arrays) if found.diverging is not None and found.diverging.any() else found
+    # JAX gives up a whole block, where NumPy says which pivot failed, and has decimals to fall back on.
+    return _in_numpy(job, *arrays) if _has_failed(found) else found
 
 
 def _in_tiles(run: Any, arrays: list[Array], rows: int, tile: int) -> Moments:

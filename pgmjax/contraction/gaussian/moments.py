@@ -9,10 +9,12 @@ from pgmjax.contraction.gaussian.blocks import Blocks
 from pgmjax.contraction.gaussian.pattern import Quadratic
 from pgmjax.contraction.gaussian.scalars import Scalars
 from pgmjax.core.arrays import Array, constant, namespace
-from pgmjax.core.matrices import LOG_2PI, SINGULAR, add_at
+from pgmjax.core.matrices import LOG_2PI, SINGULAR, with_rank
 
 # The longest step that polishes a mean, in standard deviations.
 _POLISH = 1e-7
+# A mean that is this many of the least noise's standard deviations from zero takes a second step.
+_FAR = 1e5
 
 
 class Want(NamedTuple):
@@ -34,26 +36,18 @@ class Moments(NamedTuple):
     means: Array | None = None
     # Variances (variables,); or R with covariance R'R, (all variables, variables); or a draw (variables,).
     spread: Array | None = None
-    # (all variables,): those along which the integral diverges. Only an information form has this.
-    diverging: Array | None = None
+    # (all variables,): those along which an information form diverges, or a square-root form may lose its digits.
+    failed: Array | None = None
 
 
 def moments(
     factor: Blocks | Scalars, form: Quadratic, free: Array, x: Array, noise: Array, want: Want
 ) -> Moments:
     """`x` holds the observed values, and zeros where variables are `free`."""
-    xp, asked = namespace(form.entries, x), np.array(want.variables, np.intp)
-    everything = want.variables == tuple(range(len(x)))
+    xp = namespace(form.entries, x)
     x, exponent = _peak(factor, form, free, x)
-    means = None if want.kind == "total" else x if everything else x[asked]
-    spread = None
-    if want.kind == "variances":
-        spread = factor.variances()[slice(None) if everything else asked][..., None]
-    elif want.kind == "joint":
-        units = (np.arange(len(x))[:, None, None] == asked).astype(x.dtype)
-        spread = factor.up(xp.asarray(units)).swapaxes(1, 2)[..., None]
-    elif noise is not None:
-        spread = (x + factor.down(noise))[asked]
+    means = None if want.kind == "total" else x[_places(want, len(x))]
+    spread = spread_of(factor, x, noise, want)
     if xp is np and form.pattern.height is not None and not want.weighed:
         return Moments(np.zeros(x.shape[1:]), np.zeros(x.shape[1:]), means, spread)
     log_scales = factor.log_scales()
@@ -62,10 +56,34 @@ def moments(
     if form.pattern.height is not None:
         return result
     diverging = _diverging(factor, form, free, log_scales)[..., None]
-    # A factor of NaN marks the derivative as well as the value.
-    mark = xp.where(diverging.any(0), np.nan, 1).astype(x.dtype)
-    marked = [None if each is None else each * mark[(None,) * (each.ndim - 2)] for each in result[:-1]]
-    return Moments._make([*marked, diverging])
+    return marked(result, diverging.any(0))._replace(failed=diverging)
+
+
+def spread_of(factor: Blocks | Scalars, mean: Array, noise: Array, want: Want) -> Array:
+    """The `spread` of the `Moments` that are wanted."""
+    asked = _places(want, len(mean))
+    if want.kind == "variances":
+        return factor.variances()[asked][..., None]
+    if want.kind == "joint":
+        numbers = np.arange(len(mean))
+        units = (numbers[:, None, None] == numbers[asked]).astype(mean.dtype)
+        return factor.up(namespace(mean).asarray(units)).swapaxes(1, 2)[..., None]
+    return None if noise is None else (mean + factor.down(noise))[asked]
+
+
+def marked(found: Moments, wrong: Array) -> Moments:
+    """NaN in some (forms, rows). As a factor, it marks the derivative as well as the value."""
+    mark = namespace(wrong).where(wrong, np.nan, 1).astype(found.log_total.dtype)
+    return Moments._make(None if each is None else each * with_rank(mark, each.ndim) for each in found)
+
+
+def irregular(size: int, dtype: np.dtype) -> Array:
+    """A start for inverse iteration, which no symmetry of a model makes orthogonal to its answer."""
+    return (1.5 + np.sin(np.arange(size) ** 2.0)).astype(dtype)
+
+
+def _places(want: Want, size: int) -> Array:
+    return slice(None) if want.variables == tuple(range(size)) else np.array(want.variables, np.intp)
 
 
 def _peak(
@@ -74,6 +92,8 @@ def _peak(
     """The mean, and how to get the exponent there: from small residuals, and not as the difference of large numbers."""
     if not (isinstance(factor, Blocks) and factor.roots):
         x = factor.step(x, form.slope(x))
+        if form.pattern.height is not None and (namespace(x) is not np or _is_far(form, x)):
+            x = factor.step(x, form.slope(x))
         return x, lambda: form.exponent(x)
     whitened, squares = factor.project(constant(form.residual(x)))
     x, exponent = x + constant(factor.down(whitened)), squares / -2
@@ -90,6 +110,10 @@ def _peak(
     return x, lambda: exponent
 
 
+def _is_far(form: Quadratic, x: Array) -> bool:
+    return bool(max(x.max(initial=0), -x.min(initial=0)) * abs(form.entries).max(initial=0) > _FAR)
+
+
 def _variation(array: Array) -> Array:
     return array - constant(array)
 
@@ -99,11 +123,9 @@ def _diverging(factor: Blocks | Scalars, form: Quadratic, free: Array, log_scale
 
     Rounding can leave a singular matrix with positive pivots. One inverse iteration finds it out.
     """
-    xp, pattern = namespace(form.entries, free), form.pattern
-    on = np.flatnonzero(pattern.rows == pattern.columns)
-    diagonal = add_at(xp.zeros(free.shape, log_scales.dtype), pattern.rows[on], constant(form.entries)[on])
-    scales = xp.sqrt(abs(diagonal))
-    start = (1.5 + np.sin(np.arange(len(free)) ** 2.0)).astype(scales.dtype)[:, None] * free
+    xp = namespace(form.entries, free)
+    scales = xp.sqrt(abs(constant(form.diagonal())))
+    start = irregular(len(free), scales.dtype)[:, None] * free
     moved = constant(factor.down(factor.up((start * scales)[..., None])))[..., 0] * scales
     rounding = SINGULAR * np.finfo(scales.dtype).eps
     flat = (start * moved).sum(0, keepdims=True) < rounding * (moved * moved).sum(0, keepdims=True)

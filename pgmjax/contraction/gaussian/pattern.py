@@ -69,6 +69,15 @@ class Quadratic(NamedTuple):
         left, right = self.pattern.pairs
         return self.entries[left] * self.entries[right]
 
+    def diagonal(self) -> Array:
+        """The diagonal of J."""
+        pattern, entries = self.pattern, self.entries
+        zeros = namespace(entries).zeros((pattern.size, *entries.shape[1:]), entries.dtype)
+        if pattern.height is not None:
+            return add_at(zeros, pattern.columns, entries * entries)
+        on = np.flatnonzero(pattern.rows == pattern.columns)
+        return add_at(zeros, pattern.rows[on], entries[on])
+
     def exponent(self, x: Array) -> Array:
         """The logarithm of the form at x, which is (variables, forms, columns)."""
         residual = self.residual(x)
@@ -94,7 +103,7 @@ class Quadratic(NamedTuple):
 def _times(rows: Array, columns: Array, entries: Array, x: Array, height: int) -> Array:
     """A sparse matrix, or one for each form, times x."""
     xp = namespace(entries, x)
-    if xp is np and entries.shape[1] == 1 and (width := prod(x.shape[1:])) >= 64:
+    if xp is np and x.dtype != object and entries.shape[1] == 1 and (width := prod(x.shape[1:])) >= 64:
         from scipy.sparse import csr_array
 
         order, ends = np.argsort(rows, kind="stable"), np.bincount(rows + 1, minlength=height + 1).cumsum()

@@ -4,6 +4,7 @@ For a narrow graph that is several times quicker than small dense blocks: nothin
 gathered, and only one triangle is worked out. The order is the planner's own min-fill.
 """
 
+from decimal import Decimal
 from typing import Any, NamedTuple, final
 
 import numpy as np
@@ -25,12 +26,10 @@ class Steps(NamedTuple):
     entries: int
 
 
-def narrow_steps(pattern: Pattern, free: Array) -> Steps | None:
+def narrow_steps(pattern: Pattern, free: Array, width: int = _NARROW) -> Steps | None:
     """The steps for a pattern's `free` variables, unless its graph is too wide for them."""
     nodes = np.flatnonzero(free).tolist()
-    found = eliminate(
-        pattern.adjacency(free), [2] * pattern.size, stages=[nodes], limit=len(nodes) << _NARROW
-    )
+    found = eliminate(pattern.adjacency(free), [2] * pattern.size, stages=[nodes], limit=len(nodes) << width)
     if not found.finished:
         return None
     rank = {node: at for at, node in enumerate(found.order)}
@@ -42,7 +41,7 @@ def narrow_steps(pattern: Pattern, free: Array) -> Steps | None:
 
 @final
 class Scalars:
-    """The same as `Blocks`, for an information form or one that may safely be made so."""
+    """The same as `Blocks`, for an information form or one that may safely be made so. Also for Decimals."""
 
     def __init__(self, plan: Steps, form: Quadratic, free: Array) -> None:
         self.free, self.steps = free, []
@@ -53,7 +52,9 @@ class Scalars:
         for at, i, j in plan.inputs:
             matrix[i, j] = matrix.get((i, j), 0) + entries[at]
         # Each variable's variance given those after it, which is 0 where it is observed.
-        self.spreads = free[..., None].astype(float)
+        self.spreads = free[..., None].astype(form.entries.dtype)
+        if self.spreads.dtype == object:
+            self.spreads *= Decimal(1)
         for v, around in plan.steps:
             spread = self.spreads[v]
             np.divide(spread, matrix.pop((v, v)), out=spread)

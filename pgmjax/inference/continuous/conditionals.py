@@ -18,6 +18,7 @@ from pgmjax.core.matrices import LOG_2PI, add_at
 from pgmjax.core.names import Name
 from pgmjax.factors.continuous_cpd import ContinuousCPD
 from pgmjax.factors.linear_gaussian import LinearGaussian
+from pgmjax.factors.scoped import picked
 from pgmjax.inference.continuous.given import Asked, Given
 from pgmjax.inference.continuous.joint import Joint, LogTable, Part
 from pgmjax.inference.continuous.wiring import Group, Wiring
@@ -95,7 +96,14 @@ class Conditionals(Joint):
 
     def stages(self, given: Given) -> list[Asked]:
         """A child of continuous parents is drawn after them, unless it bears on the evidence."""
-        depths = dict.fromkeys(self.wiring.ancestors(self.wiring.known(given)), 0)
+        # One that has gaps bears on the evidence only in the other rows, which need no draw of it.
+        later = self.switches.keys() & picked(self.variables.discrete.names, given.evidence.gappy)
+        known = [
+            each
+            for name in self.wiring.known(given)
+            for each in (self.wiring.parents[name] if name in later else [name])
+        ]
+        depths = dict.fromkeys(self.wiring.ancestors(known), 0)
         for name in self.wiring.order:
             deepest = max([depths[parent] for parent in self.wiring.parents[name]], default=0)
             depths.setdefault(name, deepest + (name in self.switches))

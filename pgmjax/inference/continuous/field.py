@@ -6,7 +6,7 @@ import numpy as np
 
 from pgmjax.contraction.gaussian.moments import Want
 from pgmjax.contraction.gaussian.pattern import Pattern, Quadratic
-from pgmjax.core.arrays import Array, namespace
+from pgmjax.core.arrays import Array, constant, namespace
 from pgmjax.core.errors import ModelError
 from pgmjax.core.lazy import lazy
 from pgmjax.inference.continuous.given import Asked, Given, Variables
@@ -57,6 +57,22 @@ class Field(Joint):
             triangle.pattern, triangle.mirrored(self.entries)[:, None, None], self.potential[:, None, None]
         )
         return [Part((), np.arange(triangle.size), form, self.log_scale.reshape(1, 1))]
+
+    def centred(self, given: Given) -> tuple[Joint, Given]:
+        nothing, everything = self.variables.given(None), np.arange(self.triangle.size)
+        (part,) = self.parts(nothing, Asked())
+        # The centre only chooses coordinates, so no derivative need pass through it.
+        still = part._replace(
+            form=part.form._replace(entries=constant(part.form.entries), vector=constant(part.form.vector))
+        )
+        mean = self.solve(still, nothing, part.want("means", everything)).means
+        if mean is None:
+            return self, given
+        form = Quadratic(part.form.pattern, part.form.entries[..., 0], part.form.vector[..., 0])
+        field = Field(self.triangle, self.entries, form.residual(mean)[:, 0, 0], self.log_scale * 0)
+        return field, given._replace(
+            observed=given.observed._replace(values=given.observed.values - mean[:, 0])
+        )
 
     def is_definite(self) -> bool:
         """Whether J is positive definite, by more than rounding."""

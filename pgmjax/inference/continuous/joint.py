@@ -75,32 +75,41 @@ class Joint(ABC):
         """Sets of variables, each of which can be drawn exactly once those before it have been."""
         return [self.variables.asked(None)]
 
+    def centred(self, given: Given) -> tuple["Joint", Given]:
+        """The same question about the distances from the mean, so that ln Z is small enough to subtract."""
+        return self, given
+
     def solve(self, part: Part, given: Given, want: Want, noise: Array = None) -> Moments:
-        """Integrate a part, and refuse one whose integral diverges."""
+        """Integrate a part, and refuse one whose integral diverges or whose digits are lost."""
         found = integrate(part.form, part.observed(given), want, part.stiff, noise)
-        if found.diverging is not None and not is_traced(found.diverging) and found.diverging.any():
-            rows = found.diverging.any((0, 1))
-            names = self._blamed(part, given, found.diverging[:, 0, rows.argmax()], int(rows.argmax()))
-            index = given.evidence.index
-            row = f"row {rows.argmax() if index is None else index[rows.argmax()]}: " * (len(rows) > 1)
+        if found.failed is not None and not is_traced(found.failed) and found.failed.any():
+            rows = found.failed.any((0, 1))
+            at, index = int(rows.argmax()), given.evidence.index
+            names = listing(self._blamed(part, given, found.failed[..., at].any(1), at))
+            row = f"row {at if index is None else index[at]}: " * (len(rows) > 1)
+            if part.stiff:
+                raise ModelError(
+                    f"{row}the variances of ({names}) are too far beyond their noise for float64, and the graph "
+                    "is too dense to eliminate in more digits. Observe some of them, or give them tighter priors."
+                )
             raise ModelError(
-                f"{row}the integral diverges: the information matrix is not positive definite over ({listing(names)})"
+                f"{row}the integral diverges: the information matrix is not positive definite over ({names})"
             )
-        if part.stiff and not is_traced(found.log_total):
+        if (part.stiff or not self.normalised) and not is_traced(found.log_total):
             self._check_range(part, found, want)
         return found._replace(log_total=found.log_total + part.log_scale.astype(found.log_total.dtype))
 
     def _check_range(self, part: Part, found: Moments, want: Want) -> None:
-        """Refuse weights that multiply up, along a path, to more than float64 holds."""
-        if not all(np.isfinite(each).all() for each in found if each is not None):
+        """Refuse numbers that multiply up, as weights do along a path, to more than float64 holds."""
+        if not all(np.isfinite(each).all() for each in found[:-1] if each is not None):
             variables = part.variables[list(want.variables) or slice(None)]
             names = listing(picked(self.variables.continuous.names, variables))
             raise ModelError(f"the means, variances or density of {names} go beyond the range of float64")
 
-    def _blamed(self, part: Part, given: Given, diverging: Array, row: int) -> list[Name]:
-        """The variables that diverge, and their free neighbours, through which a failed pivot came to fail."""
+    def _blamed(self, part: Part, given: Given, failed: Array, row: int) -> list[Name]:
+        """The variables that failed, and their free neighbours, through which a failed pivot came to fail."""
         i, j = part.form.pattern.edges
-        blamed = diverging.copy()
-        blamed[j[diverging[i]]] = True
+        blamed = failed.copy()
+        blamed[j[failed[i]]] = True
         blamed &= np.isnan(part.observed(given).values[:, row])
         return [self.variables.continuous.names[v] for v in part.variables[blamed].tolist()]

@@ -31,8 +31,10 @@ def log_partition(joint: Joint, given: Given) -> Array:
 
 def log_prob(joint: Joint, given: Given) -> Array:
     """ln of the density of the evidence."""
-    total = log_partition(joint, given)
-    return total if joint.normalised else total - log_partition(joint, joint.variables.given(None))
+    if joint.normalised:
+        return log_partition(joint, given)
+    joint, given = joint.centred(given)
+    return log_partition(joint, given) - log_partition(joint, joint.variables.given(None))
 
 
 def query(joint: Joint, given: Given, asked: Asked) -> Any:
