@@ -12,12 +12,13 @@ from pgmjax.core.arrays import Array, as_floats, is_traced, log_sum_exp
 from pgmjax.core.errors import ModelError, listing
 from pgmjax.core.names import Name, Names, as_names
 from pgmjax.factors.checks import EXACT, bad_row, checked_entries, unnormalised
+from pgmjax.factors.conditional import Conditional
 from pgmjax.factors.factor import Factor, Table
 
 
 @final
 @jax.tree_util.register_pytree_node_class
-class TableCPD(Table):
+class TableCPD(Conditional, Table):
     """P(child | parents) as a table with an axis for each parent, in order, and the child last.
 
     Rows that were rounded, such as 0.333 three times, are normalised; any other row that does not
@@ -55,16 +56,6 @@ class TableCPD(Table):
                     place = f"the row for {listing(row)}" if row else "its row"
                     raise ModelError(f"{self.title()}: {unnormalised(table, place, at)}")
                 self.__dict__["parameters"] = as_floats(self._entries())
-
-    @property
-    def child(self) -> Name:
-        """The variable that this is a distribution of."""
-        return self.scope[-1]  # type: ignore[no-any-return]
-
-    @property
-    def parents(self) -> Names:
-        """The variables that it is conditioned on."""
-        return Names(self.scope[:-1])
 
     @property
     def parameter_count(self) -> int:

@@ -16,9 +16,10 @@ from pgmjax.core.lazy import lazy
 from pgmjax.core.names import Name, Names
 from pgmjax.factors.compact.parameters import Kind, checked, is_valid, survives_float32
 from pgmjax.factors.compact.signature import Signature
+from pgmjax.factors.conditional import Conditional
 
 
-class LabelledCPD(ABC):
+class LabelledCPD(Conditional, ABC):
     """A CPD may leave its labels to its model, which has it `bound` to them. Only then is it fully checked."""
 
     parameters: dict[str, Any]
@@ -70,16 +71,6 @@ class LabelledCPD(ABC):
     def scope(self) -> Names:
         """The parents, and then the child."""
         return self.signature.domain.names
-
-    @property
-    def child(self) -> Name:
-        """The variable that this is a distribution of."""
-        return self.scope[-1]  # type: ignore[no-any-return]
-
-    @property
-    def parents(self) -> Names:
-        """The variables that it is conditioned on."""
-        return Names(self.scope[:-1])
 
     @property
     def sizes(self) -> tuple[int, ...]:
