@@ -105,3 +105,13 @@ def test_a_field_far_from_zero():
     )
     close(value, near.log_prob({0: 1}), 1e-3)
     close(slope, [1, 1 / 3], 1e-3)
+
+
+def test_float32_derivatives_with_a_vague_prior_and_a_sharp_child():
+    def answers(weight):
+        sharp = pj.LinearGaussian(1, [0], weights=[weight], std=1e-3)
+        model = pj.BayesianNetwork([pj.LinearGaussian(0, intercept=1, std=1e3), sharp, chain(3, 1).cpd(2)])
+        return model.log_prob({2: 4.1}), model.marginals({2: 4.1}).mean[0]
+
+    expected = np.subtract(answers(1.7 + 1e-5), answers(1.7 - 1e-5)) / 2e-5
+    close(jax.jit(jax.jacrev(answers))(1.7), expected, 1e-3)

@@ -1,13 +1,15 @@
 """A factorisation in dense blocks, and the sweeps over it. Vectors are (variables, forms, columns)."""
 
+from copy import copy
 from typing import final
 
+import jax
 import numpy as np
 
 from pgmjax.contraction.gaussian.factorise import by_information, by_rows, forms_first, forms_last
 from pgmjax.contraction.gaussian.pattern import Quadratic
 from pgmjax.contraction.gaussian.schedule import Schedule
-from pgmjax.core.arrays import Array, namespace
+from pgmjax.core.arrays import Array, constant, namespace
 from pgmjax.core.matrices import add_at, diagonal, identity_like, joined, product, set_at, triangle
 
 
@@ -23,6 +25,12 @@ class Blocks:
             by_rows(schedule, form, self.free, traced) if roots else by_information(schedule, form, self.free)
         )
         self.steps = list(zip(schedule.batches, found))
+
+    def held(self) -> "Blocks":
+        """The same factorisation, with no derivatives."""
+        other = copy(self)
+        other.steps = [(batch, jax.tree.map(constant, found)) for batch, found in self.steps]
+        return other
 
     def log_scales(self) -> Array:
         """Each free variable's log standard deviation given those after it. They sum to ln det C."""

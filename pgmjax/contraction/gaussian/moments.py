@@ -95,19 +95,33 @@ def _peak(
         if form.pattern.height is not None and (namespace(x) is not np or _is_far(form, x)):
             x = factor.step(x, form.slope(x))
         return x, lambda: form.exponent(x)
-    whitened, squares = factor.project(constant(form.residual(x)))
+    whitened, squares = factor.project(start := constant(form.residual(x)))
     x, exponent = x + constant(factor.down(whitened)), squares / -2
     # A step of Newton's method polishes the mean, unless it is so long that it can only be the slope's rounding.
-    slope = form.slope(x)
-    step = constant(factor.up(slope))
+    residual = form.residual(x)
+    step = constant(factor.up(form.transposed_times(residual)))
     step = factor.xp.where((step * step).sum(0, keepdims=True) < _POLISH**2, step, 0)
-    if factor.traced:
-        # That step also carries the mean's derivatives.
-        step = step + factor.up(_variation(slope))
-    x = x + factor.down(step)
-    if factor.traced:
-        exponent = exponent + _variation(form.exponent(x))
-    return x, lambda: exponent
+    if not factor.traced:
+        return x + factor.down(step), lambda: exponent
+    # The rounding of x is in its residuals, and would be magnified in derivatives, so it is projected out.
+    whitened, squares = factor.project(constant(residual))
+    nearer = (constant(residual) ** 2).sum(0) < (start**2).sum(0)
+    residual = residual - form.times(constant(factor.down(whitened)))
+    moved = factor.down(_step_of_derivatives(factor, form, residual))
+    varied = _variation(((residual - form.times(moved)) ** 2).sum(0) / -2)
+    exponent = factor.xp.where(nearer, squares / -2, exponent) + varied
+    return x + constant(factor.down(step)) + moved, lambda: exponent
+
+
+def _step_of_derivatives(factor: Blocks, form: Quadratic, residual: Array) -> Array:
+    """C' times the variation of the slope A'r: zero, but with the mean's derivatives.
+
+    Its largest term is A' times the variation of r. To first order QR gives that without squaring A.
+    """
+    held, change = constant(form.entries), _variation(residual)
+    large = form._replace(entries=held).transposed_times(change)
+    small = form._replace(entries=form.entries - held).transposed_times(residual)
+    return factor.project(change)[0] + factor.up(small) + (factor.up(large) - factor.held().up(large))
 
 
 def _is_far(form: Quadratic, x: Array) -> bool:

@@ -87,15 +87,20 @@ class Quadratic(NamedTuple):
 
     def slope(self, x: Array) -> Array:
         """The gradient of the exponent."""
-        pattern, residual = self.pattern, self.residual(x)
-        if pattern.height is None:
-            return residual
-        return _times(pattern.columns, pattern.rows, self.entries, residual, pattern.size)
+        residual = self.residual(x)
+        return residual if self.pattern.height is None else self.transposed_times(residual)
+
+    def times(self, x: Array) -> Array:
+        """Ax, or Jx."""
+        return _times(self.pattern.rows, self.pattern.columns, self.entries, x, len(self.vector))
+
+    def transposed_times(self, residual: Array) -> Array:
+        """A' times some residuals."""
+        return _times(self.pattern.columns, self.pattern.rows, self.entries, residual, self.pattern.size)
 
     def residual(self, x: Array) -> Array:
         """b - Ax, or h - Jx."""
-        pattern = self.pattern
-        residual = _times(pattern.rows, pattern.columns, -self.entries, x, len(self.vector))
+        residual = self._replace(entries=-self.entries).times(x)
         residual += self.vector[..., None]
         return residual
 
