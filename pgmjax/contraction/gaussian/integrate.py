@@ -242,6 +242,10 @@ def _in_jax(job: Job, *arrays: Array) -> Moments:
 def _in_tiles(run: Any, arrays: list[Array], rows: int, tile: int) -> Moments:
     tile = -(-rows // -(-rows // tile))
     whole: list[Array] = []
+    if current_options().memory_limit is None:
+        # glibc keeps free memory up to twice the largest block under 32 MiB that it has seen freed. This one
+        # is never touched, and spares each tile from faulting in the pages that the one before gave back.
+        np.empty(2**25 - 2**16, np.uint8)
     # The last tile overlaps the one before, so that all have one shape and compile once.
     starts = [*range(0, rows - tile, tile), rows - tile]
     for start in with_progress(starts, len(starts), "tile"):
