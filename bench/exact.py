@@ -84,9 +84,14 @@ def auto(names):
     header("Choice of executor, cold", "network", "rows", "jax", "auto", "numpy", "auto over the better")
     ratios = []
     for name in names:
+        numpy_row = 0
         for count in 1, 100, 10_000:
             frame, seconds, answers = leaf_cases(name, count), {}, {}
             for executor in "jax", "auto", "numpy":
+                # Where NumPy would plainly take minutes and lose, its time is scaled up from fewer rows.
+                if executor == "numpy" and count > 100 and numpy_row * count > max(60, 2 * seconds["jax"]):
+                    seconds[executor] = numpy_row * count
+                    continue
 
                 def measure(name=name, frame=frame, executor=executor, answers=answers):
                     model = fresh(name)
@@ -97,8 +102,12 @@ def auto(names):
 
                 (seconds[executor],) = best(measure, 0.2)
                 check(answers[executor], answers["jax"])
+            if count == 100:
+                with pj.options(executor="numpy"):
+                    numpy_row = timed(all_marginals, fresh(name), frame)[0] / count
             ratios.append(min(seconds["numpy"], seconds["jax"]) / seconds["auto"])
-            row(name, f"{count:,}", *map(duration, seconds.values()), f"{1 / ratios[-1]:.2f}")
+            cells = [("" if each in answers else "about ") + duration(seconds[each]) for each in seconds]
+            row(name, f"{count:,}", *cells, f"{1 / ratios[-1]:.2f}")
     return verdict("The better executor over auto", ratios, floor=1 / 1.5)
 
 
