@@ -21,7 +21,7 @@ from pgmjax.contraction.segments import Segments
 from pgmjax.core.arrays import Array, constant
 
 # Steps of up to this many multiply-adds go in the loops. In logarithms a dense step gains less.
-SMALL, SMALL_IN_LOGS = 768, 8192
+SMALL, SMALL_IN_LOGS = 1536, 8192
 
 
 class Places(NamedTuple):
