@@ -38,10 +38,10 @@ if TYPE_CHECKING:
     from pgmjax.factors.cpd import CPD as CPD
     from pgmjax.factors.custom import DensityCPD as DensityCPD
     from pgmjax.factors.custom import DiscreteCPD as DiscreteCPD
-    from pgmjax.factors.gaussian.gaussian import CanonicalFactor as CanonicalFactor
+    from pgmjax.factors.gaussian.canonical import CanonicalFactor as CanonicalFactor
     from pgmjax.factors.gaussian.gaussian import Gaussian as Gaussian
-    from pgmjax.factors.gaussian.gaussian import LinearGaussian as LinearGaussian
     from pgmjax.factors.gaussian.gaussian import Mixture as Mixture
+    from pgmjax.factors.gaussian.linear_gaussian import LinearGaussian as LinearGaussian
     from pgmjax.factors.tables.block import FactorBlock as FactorBlock
     from pgmjax.factors.tables.factor import Factor as Factor
     from pgmjax.factors.tables.features import Feature as Feature
@@ -115,7 +115,7 @@ _HOMES = {
     "CPD": "factors.cpd",
     "CRF": "models.crf",
     "CTBN": "models.temporal.ctbn",
-    "CanonicalFactor": "factors.gaussian.gaussian",
+    "CanonicalFactor": "factors.gaussian.canonical",
     "Cases": "core.cases",
     "ChainGraph": "models.chain_graph",
     "CliqueTree": "analysis.clique_trees",
@@ -144,7 +144,7 @@ _HOMES = {
     "LDS": "models.temporal.lds",
     "LearnedGraph": "models.structure",
     "LinearChainCRF": "models.linear_chain_crf",
-    "LinearGaussian": "factors.gaussian.gaussian",
+    "LinearGaussian": "factors.gaussian.linear_gaussian",
     "LogLinearModel": "models.log_linear",
     "LogisticCPD": "factors.compact.logistic",
     "Marginals": "inference.results",

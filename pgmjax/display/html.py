@@ -48,7 +48,9 @@ from pgmjax.factors.compact.clause import Clause
 from pgmjax.factors.compact.contexts import ContextCPD
 from pgmjax.factors.cpd import ContinuousCPD
 from pgmjax.factors.families.cpd import FamilyMixture
-from pgmjax.factors.gaussian.gaussian import CanonicalFactor, Gaussian, LinearGaussian, Mixture
+from pgmjax.factors.gaussian.canonical import CanonicalFactor
+from pgmjax.factors.gaussian.gaussian import Gaussian, Mixture
+from pgmjax.factors.gaussian.linear_gaussian import LinearGaussian
 from pgmjax.factors.tables.block import FactorBlock
 from pgmjax.factors.tables.factor import Factor, Table
 from pgmjax.factors.tables.features import Feature

@@ -12,7 +12,7 @@ import networkx as nx
 from pgmjax.core.errors import FormatError
 from pgmjax.core.names import Name
 from pgmjax.factors.cpd import ContinuousCPD
-from pgmjax.factors.gaussian.gaussian import LinearGaussian
+from pgmjax.factors.gaussian.linear_gaussian import LinearGaussian
 from pgmjax.models.annotations import Annotation, is_coordinate
 from pgmjax.models.networks import BayesianNetwork
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from pgmjax.core.boundary import guarded
 from pgmjax.core.errors import FormatError, ModelError, listing
 from pgmjax.core.names import Name
-from pgmjax.factors.gaussian.gaussian import LinearGaussian
+from pgmjax.factors.gaussian.linear_gaussian import LinearGaussian
 from pgmjax.factors.tables.factor import Factor
 from pgmjax.factors.tables.table_cpd import TableCPD
 from pgmjax.io import limits

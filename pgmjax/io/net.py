@@ -11,7 +11,7 @@ import numpy as np
 
 from pgmjax.core.errors import FormatError
 from pgmjax.core.names import Name
-from pgmjax.factors.gaussian.gaussian import LinearGaussian
+from pgmjax.factors.gaussian.linear_gaussian import LinearGaussian
 from pgmjax.factors.tables.table_cpd import TableCPD
 from pgmjax.io import editors, limits
 from pgmjax.io.draft import Draft, DraftFamily, EquationParser, default_labels

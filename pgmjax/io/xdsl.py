@@ -12,7 +12,7 @@ from pgmjax.core.errors import FormatError, listing, suggestion
 from pgmjax.core.names import Name
 from pgmjax.factors.compact.deterministic import DeterministicCPD
 from pgmjax.factors.compact.noisy import NoisyMax
-from pgmjax.factors.gaussian.gaussian import LinearGaussian
+from pgmjax.factors.gaussian.linear_gaussian import LinearGaussian
 from pgmjax.factors.tables.checks import bad_row
 from pgmjax.factors.tables.table_cpd import TableCPD
 from pgmjax.io import editors, limits

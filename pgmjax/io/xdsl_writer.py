@@ -13,7 +13,7 @@ from pgmjax.core.labels import States
 from pgmjax.core.names import Name
 from pgmjax.factors.compact.deterministic import DeterministicCPD
 from pgmjax.factors.compact.noisy import NoisyAnd, NoisyMax, NoisyOr
-from pgmjax.factors.gaussian.gaussian import LinearGaussian
+from pgmjax.factors.gaussian.linear_gaussian import LinearGaussian
 from pgmjax.io import editors, limits
 from pgmjax.io.writing import bayesian_network, cpd_tables, format_rows, format_states
 from pgmjax.io.xdsl import NAME_PROPERTY, STATES_PROPERTY, UNTITLED

@@ -11,7 +11,7 @@ from pgmjax.core.errors import listing
 from pgmjax.core.labels import stateless
 from pgmjax.core.matrices import add_at
 from pgmjax.core.names import Names
-from pgmjax.factors.gaussian.gaussian import CanonicalFactor
+from pgmjax.factors.gaussian.canonical import CanonicalFactor
 from pgmjax.graph.chordal import earlier_neighbours
 from pgmjax.inference.continuous.joint import Triangle
 from pgmjax.learning.gradient import Leaves

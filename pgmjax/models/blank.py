@@ -14,7 +14,7 @@ from pgmjax.core.errors import EvidenceError, ModelError, kind_of, listing, sugg
 from pgmjax.core.labels import Domain, States, checked_states, is_null, plain, stateless
 from pgmjax.core.names import Name, Names, as_names
 from pgmjax.factors.compact.logistic import LogisticCPD
-from pgmjax.factors.gaussian.gaussian import LinearGaussian
+from pgmjax.factors.gaussian.linear_gaussian import LinearGaussian
 from pgmjax.factors.tables.checks import check_tables_fit
 from pgmjax.factors.tables.factor import Factor
 from pgmjax.factors.tables.table_cpd import TableCPD

@@ -18,8 +18,9 @@ from pgmjax.core.names import Name, Names
 from pgmjax.factors.compact.base import CompactCPD
 from pgmjax.factors.compact.labelled import Kind
 from pgmjax.factors.cpd import kinds_of
+from pgmjax.factors.gaussian.canonical import CanonicalFactor, assembled
 from pgmjax.factors.gaussian.forms import finite, upper_triangle
-from pgmjax.factors.gaussian.gaussian import CanonicalFactor, Gaussian, assembled
+from pgmjax.factors.gaussian.gaussian import Gaussian
 from pgmjax.factors.tables.block import Block, assemble
 from pgmjax.factors.tables.factor import Table
 from pgmjax.inference.continuous.elimination import GaussianElimination

@@ -35,8 +35,8 @@ from pgmjax.core.names import Name, Names, as_names
 from pgmjax.core.parameters import Axis, read
 from pgmjax.factors.compact.base import CompactCPD
 from pgmjax.factors.cpd import CPD, ContinuousCPD
+from pgmjax.factors.gaussian.canonical import CanonicalFactor
 from pgmjax.factors.gaussian.forms import finite, listed_entries, upper_triangle, variable_axis, vector
-from pgmjax.factors.gaussian.gaussian import CanonicalFactor
 from pgmjax.factors.tables.block import FactorBlock
 from pgmjax.factors.tables.factor import Factor, Table
 from pgmjax.factors.tables.table_cpd import TableCPD

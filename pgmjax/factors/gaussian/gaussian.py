@@ -1,4 +1,4 @@
-"""The three forms of a Gaussian, which convert to one another: moments, canonical and conditional. And mixtures."""
+"""The multivariate Gaussian by its moments, and mixtures of those."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -11,12 +11,11 @@ import numpy as np
 from pgmjax.contraction.runner.memory import check_result_fits
 from pgmjax.contraction.runner.tracing import in_float64, with_remainder
 from pgmjax.contraction.semiring import Values
-from pgmjax.core.aliases import ArrayLike, Assignment, NameOrNames, Seed, TableLike
+from pgmjax.core.aliases import Assignment, NameOrNames, Seed, TableLike
 from pgmjax.core.arrays import (
     Array,
     are_plain,
     check_draws,
-    constant,
     in_numpy,
     is_pandas,
     is_traced,
@@ -27,11 +26,10 @@ from pgmjax.core.arrays import (
 )
 from pgmjax.core.docstrings import documented
 from pgmjax.core.errors import EvidenceError, ModelError, listing
-from pgmjax.core.labels import Domain, States, distinct, picked, split
+from pgmjax.core.labels import distinct, picked, split
 from pgmjax.core.matrices import (
     LOG_2PI,
     SINGULAR,
-    add_at,
     apply,
     diagonal,
     identity_like,
@@ -41,33 +39,28 @@ from pgmjax.core.matrices import (
     triangle,
     with_rank,
 )
-from pgmjax.core.module import Module
-from pgmjax.core.names import Name, Names, as_names, as_scope
+from pgmjax.core.names import Names, as_names
 from pgmjax.core.parameters import (
     Axis,
     Found,
-    Tag,
     fixed,
     point,
     rank_of,
     read,
-    read_tagged,
     real_array,
     scalar,
-    state_axes,
 )
-from pgmjax.factors.cpd import ContinuousCPD, Guide, Kind, Measurements, Weighted
+from pgmjax.factors.gaussian.canonical import CanonicalFactor
 from pgmjax.factors.gaussian.forms import (
     Spread,
     block,
     definite_root,
-    finite,
     spread_of,
     symmetric,
     variable_axis,
     vector,
 )
-from pgmjax.factors.gaussian.regression import regress
+from pgmjax.factors.gaussian.linear_gaussian import LinearGaussian
 from pgmjax.factors.tables.factor import Factor
 
 if TYPE_CHECKING:
@@ -360,7 +353,7 @@ class Gaussian(Spread):
     @documented(_ZERO)
     def to_cpds(
         self, order: NameOrNames | None = None, *, tolerance: float | None = None
-    ) -> list["LinearGaussian"]:
+    ) -> list[LinearGaussian]:
         """The same distribution as the CPDs of a minimal Bayesian network.
 
         Args:
@@ -387,7 +380,7 @@ class Gaussian(Spread):
             )
         return cpds
 
-    def to_factor(self) -> "CanonicalFactor":
+    def to_factor(self) -> CanonicalFactor:
         """The density as a `CanonicalFactor`."""
         at_zero = namespace(self.mean, self._spread).asarray(self.log_density(np.zeros(len(self.scope))))
         return CanonicalFactor.of(self.scope, self.information, self.potential, at_zero)
@@ -423,403 +416,6 @@ class Gaussian(Spread):
         if is_traced(self) or self.mean.ndim > 1:
             raise ModelError(f"{result} is read from the numbers of one Gaussian, which must not be traced")
         return self
-
-
-@final
-class CanonicalFactor(Module):
-    """A Gaussian factor in canonical (information) form: exp(g + h·x - x'Jx/2).
-
-    `f * g` and `f / g` align two factors by variable. The arguments are kept as attributes of the same names.
-
-    Args:
-        scope: One name or a list of them.
-        information: The symmetric matrix J, which may be singular or indefinite.
-        potential: The vector h. By default, zeros.
-        log_scale: The number g.
-
-    Example:
-        >>> f = pj.CanonicalFactor(["x", "y"], [[2, -1], [-1, 1]], [1, 0])
-        >>> f.integrate_out("x").information.round(6)
-        array([[0.5]])
-    """
-
-    _leaves, _static = ("information", "potential", "log_scale"), ("scope",)
-    scope: Names
-    information: Array
-    potential: Array
-    log_scale: Array
-
-    def __init__(
-        self,
-        scope: NameOrNames,
-        information: TableLike,
-        potential: TableLike | None = None,
-        log_scale: ArrayLike = 0.0,
-    ) -> None:
-        self.__dict__["scope"] = scope = distinct(scope, "a factor")
-        potential = np.zeros(len(scope)) if potential is None else potential
-        self.__dict__.update(
-            information=symmetric(information, scope, f"{self.title()}: the information matrix"),
-            potential=vector(potential, scope, f"{self.title()}: the potential"),
-            log_scale=finite(log_scale, f"{self.title()}: log_scale"),
-        )
-        if (self.information.ndim, self.potential.ndim, self.log_scale.ndim) != (2, 1, 0):
-            raise ModelError(f"{self.title()} takes one matrix, one vector and one number")
-
-    @classmethod
-    def of(cls, scope: Names, information: Array, potential: Array, log_scale: Array) -> "CanonicalFactor":
-        """A factor from parts that are known to be valid."""
-        return cls._of(scope=scope, information=information, potential=potential, log_scale=log_scale)
-
-    @classmethod
-    def from_energy(cls, terms: Mapping[Any, Any]) -> "CanonicalFactor":
-        """Build the factor exp(-energy) from a quadratic energy.
-
-        Args:
-            terms: A dict from each tuple of up to two variables to the coefficient of their product. The energy
-                x² - 2xy + y + 3 is `{("x", "x"): 1, ("x", "y"): -2, ("y",): 1, (): 3}`.
-
-        Returns:
-            The factor, with the variables as they first appear.
-        """
-        if not isinstance(terms, Mapping) or any(not isinstance(key, tuple) or len(key) > 2 for key in terms):
-            raise ModelError("an energy is a dict whose keys are tuples of no, one or two variables")
-        scope = Names(dict.fromkeys(name for key in terms for name in key))
-        check_result_fits(4 * len(scope) ** 2, "the factor's matrix", "A GMRF can hold it as a sparse one.")
-        units = dict(zip(scope, np.eye(len(scope))))
-        information, potential, log_scale = np.zeros((len(scope),) * 2), np.zeros(len(scope)), np.zeros(())
-        for key, given in terms.items():
-            if (coefficient := finite(given, f"the coefficient of {key}")).ndim:
-                raise ModelError(f"the coefficient of {key} must be one number")
-            if len(key) == 2:
-                pair = np.outer(units[key[0]], units[key[1]])
-                information = information + coefficient * (pair + pair.T)
-            elif key:
-                potential = potential - coefficient * units[key[0]]
-            else:
-                log_scale = -coefficient
-        return cls(scope, information, potential, log_scale)
-
-    def title(self) -> str:
-        """How messages refer to this factor."""
-        return f"the factor on ({listing(self.scope)})"
-
-    def __repr__(self) -> str:
-        if getattr(self.information, "size", 0) > 256:
-            return f"<CanonicalFactor on {self.scope}>"
-        return f"CanonicalFactor({self.scope}, {self.information}, {self.potential}, {self.log_scale})"
-
-    def log_value(self, x: TableLike) -> Array:
-        """The logarithm of the factor at a point.
-
-        Args:
-            x: Values whose last axis follows `scope`, or a dict with a value for each variable.
-
-        Returns:
-            A float, or an array for many points.
-        """
-        x = point(self.scope, x)
-        return scalar(plus(self.log_scale, _dot(x, plus(self.potential, apply(self.information, x) / -2))))
-
-    def __mul__(self, other: "CanonicalFactor") -> "CanonicalFactor":
-        """The product, aligned by variable."""
-        return self._combined(other, 1)
-
-    def __truediv__(self, other: "CanonicalFactor") -> "CanonicalFactor":
-        """The quotient, aligned by variable."""
-        return self._combined(other, -1)
-
-    def reduce(self, given: Assignment) -> "CanonicalFactor":
-        """Fix the values of some variables.
-
-        Args:
-            given: A dict from variables to numbers.
-
-        Returns:
-            The factor of the other variables.
-        """
-        b, a, x = fixed(self.scope, given)
-        matrix = self.information
-        potential = plus(self.potential[..., a], -apply(block(matrix, a, b), x))
-        gain = _dot(x, plus(self.potential[..., b], apply(block(matrix, b, b), x) / -2))
-        return self.of(picked(self.scope, a), block(matrix, a, a), potential, plus(self.log_scale, gain))
-
-    def integrate_out(self, variables: NameOrNames) -> "CanonicalFactor":
-        """Integrate over some variables.
-
-        Args:
-            variables: One name or a list of them.
-
-        Returns:
-            The factor of the other variables. If there are none, its `log_scale` is the logarithm of the integral.
-
-        Raises:
-            ModelError: The matrix is not positive definite over those variables, so the integral diverges.
-        """
-        b, a = split(self.scope, variables)
-        complaint = f"the integral of {self.title()} diverges: it is not positive definite over ({{}})"
-        upper = definite_root(block(self.information, b, b), picked(self.scope, b), complaint)
-        inverse = inverse_triangle(upper).mT
-        across, own = product(inverse, block(self.information, b, a)), apply(inverse, self.potential[..., b])
-        log_det = namespace(upper).log(diagonal(upper)).sum(-1)
-        return self.of(
-            picked(self.scope, a),
-            block(self.information, a, a) - product(across.mT, across),
-            plus(self.potential[..., a], -apply(across.mT, own)),
-            plus(self.log_scale, (_dot(own, own) + len(b) * LOG_2PI) / 2, -log_det),
-        )
-
-    def normalize(self) -> "Gaussian":
-        """The factor divided by its integral, as a `Gaussian`. The matrix must be positive definite."""
-        return Gaussian.from_information(self.scope, self.information, self.potential)
-
-    def _combined(self, other: "CanonicalFactor", sign: int) -> "CanonicalFactor":
-        if not isinstance(other, CanonicalFactor):
-            raise ModelError(
-                f"{self.title()} combines with another CanonicalFactor, not a {type(other).__name__}"
-            )
-        scope = Names(dict.fromkeys(self.scope + other.scope))
-        return self.of(scope, *[plus(a, sign * b) for a, b in zip(self._over(scope), other._over(scope))])
-
-    def _over(self, scope: Names) -> tuple[Array, Array, Array]:
-        """The numbers, padded with zeros to a scope that contains its own."""
-        at = np.array([self.scope.index(name) if name in self.scope else -1 for name in scope], np.intp)
-        return (
-            block(_padded(self.information, 2), at, at),
-            _padded(self.potential, 1)[..., at],
-            self.log_scale,
-        )
-
-
-def _padded(array: Array, axes: int) -> Array:
-    return namespace(array).pad(array, [(0, 0)] * (array.ndim - axes) + [(0, 1)] * axes)
-
-
-def _dot(a: Array, b: Array) -> Array:
-    return apply(a[..., None, :], b)[..., 0]
-
-
-def assembled(
-    factors: Sequence[CanonicalFactor], numbers: dict[Any, int]
-) -> tuple[Array, Array, Array, Array, Array]:
-    """The product of some factors: its matrix's entries, rows and columns, its potential, and their log scales."""
-    xp = namespace(*[each for f in factors for each in (f.information, f.potential, f.log_scale)])
-    scopes = [[numbers[name] for name in factor.scope] for factor in factors]
-    rows, columns = np.array([(i, j) for s in scopes for i in s for j in s], np.intp).reshape(-1, 2).T
-    own = xp.concatenate([factor.potential for factor in factors])
-    potential = add_at(
-        xp.zeros(len(numbers), own.dtype), np.array([i for s in scopes for i in s], np.intp), own
-    )
-    entries = xp.concatenate([factor.information for factor in factors], axis=None)
-    return entries, rows, columns, potential, xp.stack([factor.log_scale for factor in factors])
-
-
-@final
-@documented
-class LinearGaussian(ContinuousCPD):
-    """A continuous CPD: child = intercept + weights · parents + Gaussian noise.
-
-    Give exactly one of `std` and `var`. With discrete parents too, it is a conditional linear Gaussian. Each
-    parameter then either has a leading axis for each of those parents, or is shared by all their states.
-
-    Args:
-        parents: The names of the continuous parents.
-        intercept: The child's mean where those are all 0.
-        weights: A coefficient for each continuous parent, on the last axis. A dict is read by their names.
-        std: The standard deviation of the noise.
-        var: Its variance.
-        discrete: The names of the discrete parents.
-
-    Example:
-        >>> x = pj.LinearGaussian("x", std=2)
-        >>> y = pj.LinearGaussian("y", ["x"], intercept=1, weights=[0.5], std=1)
-        >>> pj.BayesianNetwork([x, y]).query("x", {"y": 3}).mean.round(3)
-        array([2.])
-        >>> pj.LinearGaussian("y", ["x"], intercept=[0, 5], weights=[[1], [-2]], var=[1, 4], discrete=["u"]).std
-        array([1., 2.])
-    """
-
-    _leaves = ("intercept", "weights", "spread")
-    _static = ("child", "discrete", "continuous", "is_std", "_sizes", "tags")
-    intercept: Array
-    weights: Array
-    # The standard deviation or the variance, as it was given.
-    spread: Array
-    is_std: bool
-    is_gaussian = _is_linear = True
-
-    def __init__(
-        self,
-        child: Name,
-        parents: NameOrNames = (),
-        *,
-        intercept: TableLike = 0.0,
-        weights: TableLike = (),
-        std: TableLike | None = None,
-        var: TableLike | None = None,
-        discrete: NameOrNames = (),
-    ) -> None:
-        plain, discrete = are_plain(intercept, weights, std, var), as_scope(discrete)
-        tags: list[Tag] = []
-        parents = as_scope(parents) if plain or are_plain(weights) else as_names(parents)
-        parents = Names([name for name in parents if name not in discrete])
-        self._name(child, discrete, Names([*parents, child]))
-        title = self.title()
-
-        def by_label(given: Any, name: str, *own: Axis) -> Any:
-            if given is None:
-                return None
-            array, found = read_tagged(given, f"{title}: {name}", name, *state_axes(discrete), *own)
-            tags.extend(found)
-            return array
-
-        if not plain:
-            weights = by_label(weights, "weights", Axis("the continuous parents", tuple(parents)))
-            intercept = by_label(intercept, "intercept")
-            std = by_label(std, "spread")
-            var = by_label(var, "spread")
-        intercept, weights = finite(intercept, f"{title}: intercept"), finite(weights, f"{title}: weights")
-        spread, is_std = spread_of(std, var, title)
-        if weights.shape[-1:] != (len(parents),):
-            raise ModelError(
-                f"{title}: weights has shape {weights.shape}, but needs a last axis with one for each continuous "
-                f"parent ({listing(parents)}). Discrete parents go in discrete=."
-            )
-        shapes = {intercept.shape, weights.shape[:-1], spread.shape} - {()} or {()}
-        sizes = shapes.pop()
-        if shapes or len(sizes) != len(discrete) or 0 in sizes:
-            raise ModelError(
-                f"{title}: intercept, weights and the spread have shapes {intercept.shape}, {weights.shape} and "
-                f"{spread.shape}. Each is shared, or has the same leading axes: one for each of discrete="
-                f"{discrete}. They cannot all be shared by discrete parents."
-            )
-        self.__dict__.update(intercept=intercept, weights=weights, spread=spread, is_std=is_std, _sizes=sizes)
-        self._tag(tags)
-
-    @property
-    def std(self) -> Array:
-        """The noise's standard deviation."""
-        return self.spread if self.is_std else self.spread**0.5
-
-    @property
-    def var(self) -> Array:
-        """The noise's variance."""
-        return self.spread**2 if self.is_std else self.spread
-
-    def log_density(self, x: TableLike) -> Array:
-        """ln p(child | parents).
-
-        Args:
-            x: A dict with a value for the child and for each continuous parent, or with an array of them for each.
-
-        Returns:
-            The log-density, with a last axis for each discrete parent.
-        """
-        x = point(self.continuous, x)
-        return scalar(self.log_table(x.reshape(-1, x.shape[-1]), ()).reshape(x.shape[:-1] + self.sizes))
-
-    def log_table(self, values: Array, states: tuple[States, ...]) -> Array:
-        values = values.reshape(len(values), *[1] * len(self.sizes), len(self.continuous))
-        pull = apply(self.weights[..., None, :], values[..., :-1])[..., 0]
-        residual = values[..., -1] - (mean := plus(self.intercept, pull))
-        if len(self.continuous) > 1 and mean.dtype == np.float32:
-            # Beside a Unix time the sum loses its smaller term, which Knuth's two-sum recovers.
-            kept = plus(mean, -self.intercept)
-            residual = residual - constant(plus(self.intercept, kept - mean) + (pull - kept))
-        std = namespace(self.spread).broadcast_to(self.std, self.sizes)[None]
-        return -((residual / std) ** 2 + LOG_2PI) / 2 - namespace(std).log(std)
-
-    def reduce(self, given: Assignment) -> "LinearGaussian":
-        """Fix some continuous parents, whose terms then join the intercept.
-
-        Args:
-            given: A dict from those parents to numbers.
-
-        Returns:
-            The CPD over the other parents.
-        """
-        if self.tags:
-            raise ModelError(
-                f"{self.title()} has labelled parameters: reduce the model's cpd({self.child!r})"
-            )
-        parents = self.continuous[:-1]
-        gone, kept, values = fixed(parents, given)
-        intercept = plus(self.intercept, apply(self.weights[..., None, gone], values)[..., 0])
-        return self._over(picked(parents, kept), intercept, self.weights[..., kept])
-
-    def validated(self) -> "LinearGaussian":
-        return self._over(self.continuous[:-1], self.intercept, self.weights)
-
-    def named_parameters(self) -> dict[str, Array]:
-        return {
-            "intercept": self.intercept,
-            "weights": self.weights,
-            "std" if self.is_std else "var": self.spread,
-        }
-
-    def leaf_kinds(self) -> list[tuple[Name, Kind]]:
-        return [("intercept", "real"), ("weights", "real"), ("std" if self.is_std else "var", "weights")]
-
-    def parameter_axes(self, name: str, states: Domain) -> list[Axis]:
-        own = [Axis("the continuous parents", tuple(self.continuous[:-1]))] * (name == "weights")
-        by_state = np.ndim(self.named_parameters()[name]) > len(own)
-        return [Axis(each, states[each]) for each in self.discrete] * by_state + own
-
-    def by_state(self) -> dict[str, Array]:
-        shaped = {"intercept": (self.intercept, 0), "weights": (self.weights, 1), "std": (self.std, 0)}
-        return {
-            name: namespace(array).broadcast_to(array, self.sizes + array.shape[array.ndim - axes :])
-            for name, (array, axes) in shaped.items()
-        }
-
-    def rebuilt(self, discrete: Sequence[Name], parameters: dict[str, Array]) -> "LinearGaussian":
-        return LinearGaussian(self.child, self.continuous[:-1], discrete=list(discrete), **parameters)
-
-    def conditioned(self, values: Array) -> tuple[Array, Array]:
-        xp = namespace(values, self.intercept, self.weights, self.spread)
-        gaps = values != values
-        count = prod(self.sizes)
-        intercept, weights, std = self.by_state().values()
-        mean = apply(weights.reshape(1, count, -1), xp.where(gaps, 0, values)[:, :-1])
-        mean = xp.where(gaps[:, -1:], mean + intercept.reshape(1, count), values[:, -1:])
-        return mean[..., None], (gaps[:, -1:] * std.reshape(1, count) ** 2)[..., None, None]
-
-    def filled(self, codes: Array, values: Array, states: tuple[States, ...], seed: Any) -> Array:
-        xp, at = namespace(codes, values, self.intercept, self.weights, self.spread), tuple(codes.T) or None
-        intercept, weights, std = (xp.asarray(array)[at] for array in self.by_state().values())
-        mean = intercept + apply(weights[:, None], values[:, :-1])[:, 0]
-        drawn, seen = mean + std * normal(seed, (len(values),), std), values[:, -1]
-        return namespace(drawn, seen).where(seen != seen, drawn, seen)[:, None]
-
-    def has_update(self, guide: Guide) -> bool:
-        return True
-
-    def updated(self, statistics: Measurements, guide: Guide) -> "LinearGaussian":
-        alone = isinstance(statistics, Weighted) and len(self.continuous) == 1
-        sample = statistics.to_moments() if alone else statistics.to_sample()  # type: ignore[union-attr]
-        start, frozen = [self.intercept, self.weights, np.asarray(self.var)], list(guide.frozen.values())
-        intercept, weights, var = regress(sample, start, frozen, guide, guide.start.var, self.title())
-        found = dict(zip(guide.frozen, (intercept, weights, np.sqrt(var) if self.is_std else var)))
-        return LinearGaussian(self.child, self.continuous[:-1], discrete=self.discrete, **found)
-
-    def log_prior(self, guide: Guide) -> float:
-        return float(-guide.pseudo_counts / 2 * np.sum(np.log(self.var) + guide.start.var / self.var))
-
-    def to_factor(self) -> CanonicalFactor:
-        """The density as a `CanonicalFactor`, whose matrix is singular. There must be no discrete parent."""
-        if self.discrete:
-            raise ModelError(f"{self.title()} has discrete parents, so it is not one canonical factor")
-        xp = namespace(self.weights, self.intercept, self.spread)
-        check_result_fits(2 * len(self.scope) ** 2, f"{self.title()} as a matrix", "Leave it as a CPD.")
-        row, target = xp.append(-self.weights, 1) / self.std, self.intercept / self.std
-        log_scale = -(target**2 + LOG_2PI) / 2 - xp.log(self.std)
-        return CanonicalFactor.of(self.continuous, xp.outer(row, row), row * target, xp.asarray(log_scale))
-
-    def _over(self, parents: Names, intercept: Array, weights: Array) -> "LinearGaussian":
-        spread = {"std" if self.is_std else "var": self.spread}
-        return LinearGaussian(
-            self.child, parents, intercept=intercept, weights=weights, discrete=self.discrete, **spread
-        )
 
 
 @final

@@ -22,7 +22,8 @@ from pgmjax.core.matrices import (
 )
 from pgmjax.core.names import Name, Names
 from pgmjax.factors.cpd import Collapsed, ContinuousCPD, Guide, Measurements, Sample, Weighted
-from pgmjax.factors.gaussian.gaussian import Gaussian, LinearGaussian
+from pgmjax.factors.gaussian.gaussian import Gaussian
+from pgmjax.factors.gaussian.linear_gaussian import LinearGaussian
 
 # Relative to the mean, a smaller spread is rounding.
 _ROUNDING = 1e-13

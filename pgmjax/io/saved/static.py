@@ -14,7 +14,8 @@ from pgmjax.core.names import Name, Names
 from pgmjax.factors.compact.base import CompactCPD
 from pgmjax.factors.composite import IndependentCPD, MixtureCPD
 from pgmjax.factors.gaussian.forms import finite, vector
-from pgmjax.factors.gaussian.gaussian import Gaussian, LinearGaussian, _matched
+from pgmjax.factors.gaussian.gaussian import Gaussian, _matched
+from pgmjax.factors.gaussian.linear_gaussian import LinearGaussian
 from pgmjax.factors.gaussian.vector import VectorGaussian, unrepeated
 from pgmjax.factors.tables.block import Block, FactorBlock, assemble
 from pgmjax.factors.tables.checks import spend

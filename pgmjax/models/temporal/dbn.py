@@ -18,7 +18,7 @@ from pgmjax.core.labels import Domain, default_states, stateless
 from pgmjax.core.names import Name, Names, as_names
 from pgmjax.factors.composite import selected
 from pgmjax.factors.cpd import CPD
-from pgmjax.factors.gaussian.gaussian import LinearGaussian
+from pgmjax.factors.gaussian.linear_gaussian import LinearGaussian
 from pgmjax.factors.tables.checks import check_tables_fit, declared_by
 from pgmjax.factors.tables.table_cpd import TableCPD
 from pgmjax.graph.graphs import new_graph

@@ -21,7 +21,8 @@ from pgmjax.core.matrices import apply, cholesky, diagonal, inverse_triangle, pr
 from pgmjax.core.names import Name, Names
 from pgmjax.core.parameters import scalar
 from pgmjax.factors.gaussian.forms import definite_root
-from pgmjax.factors.gaussian.gaussian import Gaussian, LinearGaussian
+from pgmjax.factors.gaussian.gaussian import Gaussian
+from pgmjax.factors.gaussian.linear_gaussian import LinearGaussian
 from pgmjax.factors.tables.checks import check_unrollable
 from pgmjax.inference.engine import StateArrays
 from pgmjax.inference.plan_summary import PlanSummary

@@ -14,7 +14,7 @@ from pgmjax.core.encoding import encode
 from pgmjax.core.errors import EvidenceError, ModelError, is_whole, kind_of
 from pgmjax.core.labels import Domain, States
 from pgmjax.core.names import Name, as_names
-from pgmjax.factors.gaussian.gaussian import LinearGaussian
+from pgmjax.factors.gaussian.linear_gaussian import LinearGaussian
 from pgmjax.factors.tables.table_cpd import TableCPD
 from pgmjax.graph.graphs import checked_dag, new_graph
 from pgmjax.learning.settings import as_dict
