@@ -177,15 +177,15 @@ def bethe(algebras: tuple[Algebra, ...], wiring: SweepInputs, messages: Messages
 
 
 def _factor_beliefs(algebras: tuple[Algebra, ...], wiring: SweepInputs, messages: Messages) -> list[Array]:
-    """For each kernel, (entries, factors, rows): its tables times their cavities, scaled to sum to 1."""
+    """For each kernel, (entries, factors, rows): ln of its tables times their cavities, scaled to sum to 1."""
     xp, found = namespace(wiring.field), []
     for how, table, cavities in zip(algebras, wiring.tables, _cavities(wiring, messages)[1]):
         logs = _on_logs(how, wiring)
         table = xp.log(table) if how.numbers == "values" else table
         joint = logs.times(table, reduce(partial(_outer, logs), cavities))
-        weights = _exponential(wiring, logs.times(joint, -finite(constant(joint.max(0)))[None]))
-        totals = weights.sum(0)[None]
-        found.append(weights / xp.where(totals == 0, 1, totals))
+        joint = logs.times(joint, -finite(constant(joint.max(0)))[None])
+        joint = logs.times(joint, -finite(log(_exponential(wiring, joint).sum(0)))[None])
+        found.append(held(joint) if wiring.repeats is None else joint)
     return found
 
 
@@ -363,7 +363,7 @@ class Settled(NamedTuple):
     converged: Array
     sweeps: Array
     messages: Messages
-    # Each kernel's beliefs, if they were asked for.
+    # Each kernel's log-beliefs, if they were asked for.
     factors: list[Array]
 
 

@@ -65,6 +65,8 @@ class FactorBeliefs(Module, Sequence[Factor]):
     flat: Array
     index: Any = None
     _structure: Structure
+    # Gives the true logarithms of `flat`.
+    _logs: LazyLogs | None = None
 
     def __len__(self) -> int:
         return self._structure.factor_count
@@ -83,9 +85,13 @@ class FactorBeliefs(Module, Sequence[Factor]):
             raise ModelError(
                 f"the compact CPD of {scope.names[-1]} has no table of beliefs: put its .to_table() in the model"
             )
-        start, volume = self._starts[block] + row * prod(form.shape), prod(form.shape)
-        table = self.flat[..., start : start + volume].reshape((*self.flat.shape[:-1], *form.shape))
-        return Factor.of(scope.names, table, scope.labels, index=self.index)
+        start, volume, logs = self._starts[block] + row * prod(form.shape), prod(form.shape), self._logs
+
+        def own(flat: Array) -> Array:
+            return flat[..., start : start + volume].reshape((*flat.shape[:-1], *form.shape))
+
+        factor = Factor.of(scope.names, own(self.flat), scope.labels, index=self.index)
+        return factor if logs is None else factor.with_lazy_logs(lambda: own(logs()))
 
     @lazy
     def _starts(self) -> list[int]:
@@ -220,21 +226,25 @@ def belief_propagation(
     def by_case(beliefs: Array) -> Array:
         return (beliefs * nan_unless(possible, 1).astype(dtype)[None]).T.reshape(*shape, len(beliefs))
 
+    def in_logs() -> Array:
+        return found.beliefs - graph.states.spread(finite(Values.log(graph.states.sum(exp(found.beliefs)))))
+
     factors = None
     if factor_beliefs:
-        tables = by_case(_factor_tables(product.structure, graph, found.factors, flat))
-        factors = FactorBeliefs._of(flat=tables, _structure=product.structure, index=evidence.index)
+        gathered = partial(_factor_tables, product.structure, graph)
+        tables = by_case(gathered(list(map(exp, found.factors)), flat))
+        # Only small entries are read from these, and so not the 1 of a factor on no variable.
+        logs = LazyLogs(tables, lambda: by_case(gathered(found.factors, in_logs())))
+        factors = FactorBeliefs._of(
+            flat=tables, _structure=product.structure, index=evidence.index, _logs=logs
+        )
     log_partition, converged, done = [
         x.reshape(shape) if shape or xp is not np else x.item()
         for x in (log_partition, converged, found.sweeps)
     ]
     values = by_case(flat[: sum(domain.sizes)])
-
-    def in_logs() -> Array:
-        totals = Values.log(graph.states.sum(exp(found.beliefs)))
-        return by_case((found.beliefs - graph.states.spread(finite(totals)))[: values.shape[-1]])
-
-    marginals = Marginals.of_flat(domain, values, evidence.index, LazyLogs(values, in_logs))
+    logs = LazyLogs(values, lambda: by_case(in_logs()[: values.shape[-1]]))
+    marginals = Marginals.of_flat(domain, values, evidence.index, logs)
     messages = messages.T.reshape(*shape, len(messages))
     return Propagation(marginals, log_partition, converged, done, cases, messages, factors)
 

@@ -83,9 +83,13 @@ def test_log_beliefs_keep_states_that_are_too_rare_for_floats():
     def logs(score):
         own = pj.Factor("a", log_values=score * np.array([0.0, 1]))
         copy = pj.Factor(["a", "b"], [[1, 0, 0], [0, 1, 0]])
-        return belief_propagation(pj.MarkovNetwork([own, copy])).marginals["b"].log_values
+        found = belief_propagation(pj.MarkovNetwork([own, copy]), factor_beliefs=True)
+        return [each.log_values.ravel() for each in (found.marginals["b"], *found.factor_beliefs)]
 
-    assert_allclose(logs(-800.0), [0, -800, -np.inf])
+    def expected(first, rare, never):
+        return [first, rare, never, first, rare, first, never, never, never, rare, never]
+
+    assert_allclose(np.concatenate(logs(-800.0)), expected(0, -800, -np.inf))
     found, slopes = jax.jit(lambda score: jax.jvp(logs, [score], [1.0]))(-200.0)
-    assert_allclose(found, [0, -200, -np.inf])
-    assert_allclose(slopes, [0, 1, 0])
+    assert_allclose(np.concatenate(found), expected(0, -200, -np.inf))
+    assert_allclose(np.concatenate(slopes), expected(0, 1, 0))

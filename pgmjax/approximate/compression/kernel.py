@@ -204,5 +204,5 @@ def _by_propagation(graph: FactorGraph, differentiated: bool) -> Swept:
     """The Bethe estimate, which is positive for whatever is possible, but has no estimate of its error."""
     settled = _propagated(graph, factors=True)
     beliefs, totals = normalised(graph.states, settled.beliefs)
-    gradient = np.concatenate([beliefs, *settled.factors], None)
+    gradient = np.concatenate([beliefs, *map(np.exp, settled.factors)], None)
     return Swept(settled.rest[0] + totals[0], np.inf, gradient * (np.nan if differentiated else 1))
