@@ -108,7 +108,7 @@ Rows = TypeVar("Rows", bound=AnyEvidence)
 
 
 class BaseEngine(ABC, Generic[Given, Asking]):
-    """One way to sum a model exactly, whether its rows are cases, sequences or worlds."""
+    """One way to sum a model exactly, whether its rows are cases, sequences, worlds or sentences."""
 
     @property
     def domain(self) -> Domain:
@@ -213,9 +213,10 @@ def best_states(
     """The best joint state of some variables once the others are summed out, or the k best."""
     if k is None:
         return _reported(engine.best(evidence, asked), evidence, engine.domain)
-    k = checked_k(k)
-    found = engine.k_best(evidence, asked, engine.ranks(evidence, asked, k))
-    return _reported(in_ranks(found, k), evidence, engine.domain)
+    if not is_whole(k, 1):
+        raise EvidenceError(f"k must be a whole number from 1, and static under jit, not {k!r}")
+    found = engine.k_best(evidence, asked, engine.ranks(evidence, asked, int(k)))
+    return _reported(in_ranks(found, int(k)), evidence, engine.domain)
 
 
 def drawn_states(engine: BaseEngine[Rows, Any], evidence: Rows, draws: int, seed: Any) -> StateArrays:
@@ -223,14 +224,7 @@ def drawn_states(engine: BaseEngine[Rows, Any], evidence: Rows, draws: int, seed
     return _reported(engine.draw(evidence, check_draws(draws), seed), evidence, engine.domain)
 
 
-def checked_k(k: Any) -> int:
-    """How many best states are wanted, refusing anything but a whole number from 1."""
-    if not is_whole(k, 1):
-        raise EvidenceError(f"k must be a whole number from 1, and static under jit, not {k!r}")
-    return int(k)
-
-
-def never_rising(log_prob: Array) -> Array:
+def _never_rising(log_prob: Array) -> Array:
     """(k, rows) scores in order. Found again for their derivative, they may differ in rounding from those ranked."""
     if (xp := namespace(log_prob)) is np:
         return np.minimum.accumulate(log_prob)
@@ -243,7 +237,7 @@ def in_ranks(found: StateArrays, k: int) -> StateArrays:
     xp, more = namespace(found.log_prob, found.log_total), k - len(found.log_prob)
     log_prob = xp.where(found.log_total[None] == -np.inf, -np.inf, found.log_prob)
     log_prob = xp.pad(log_prob, [(0, more), (0, 0)], constant_values=-np.inf)
-    log_prob, absent = never_rising(log_prob), log_prob == -np.inf
+    log_prob, absent = _never_rising(log_prob), log_prob == -np.inf
 
     def with_gaps(array: Array, gap: Any) -> Array:
         return xp.where(
@@ -299,15 +293,16 @@ def query(engine: Engine, evidence: Evidence, asked: Asked) -> Any:
         return marginals(engine, evidence, asked)[asked.names[0]]
     found, variables = engine.joint(evidence, asked), engine.variables
     impossible = impossible_rows(found.log_total, evidence, variables.discrete)
+    discrete = variables.discrete.subset(found.scope)
     if found.gaussians is None:
-        return as_factor(found, variables, evidence, impossible)
+        return as_factor(found, discrete, evidence, impossible)
     numbers, own, *arrays = found.gaussians
     sizes, names = variables.discrete.sizes, picked(variables.continuous.names, numbers)
     means, roots = (by_state(blanked(each, impossible), evidence, sizes, own, found.scope) for each in arrays)
     if not is_traced(roots) and roots.shape[-2] > 2 * roots.shape[-1]:
         roots = triangle(roots)
     if found.scope:
-        weights = as_factor(found, variables, evidence, impossible)
+        weights = as_factor(found, discrete, evidence, impossible)
         means = namespace(means).broadcast_to(means, (*weights.values.shape, means.shape[-1]))
     count = len(names)
     remainders = (means[..., count:], roots[..., count:]) if means.shape[-1] > count else ()
@@ -348,18 +343,16 @@ def sample(engine: Engine, evidence: Evidence, draws: int, seed: Any) -> Cases:
     return _cases(found, engine.variables, evidence, engine.variables.asked(None))
 
 
-def as_factor(
-    found: JointArrays, variables: Variables, evidence: Evidence, impossible: Array | None
-) -> Factor:
-    """A joint table with its labels, and NaN in an impossible row."""
-    asked, logs = variables.discrete.subset(found.scope), found.logs
+def as_factor(found: JointArrays, asked: Domain, evidence: AnyEvidence, impossible: Array | None) -> Factor:
+    """A joint table with the labels of its axes, and NaN in an impossible row."""
+    logs = found.logs
 
     def shaped(table: Array) -> Array:
         if impossible is not None:
             table = nan_where(impossible.reshape(-1, *[1] * len(asked)), table)
         return table.reshape(evidence.shape + asked.sizes)
 
-    factor = Factor.of(asked.names, shaped(found.table), asked.labels, index=evidence.index)
+    factor = Factor.of(asked.names, shaped(found.table), asked.labels, index=evidence.row_labels)
     return factor if logs is None else factor.with_logs(lambda: shaped(logs()))
 
 

@@ -246,7 +246,7 @@ def _run(
     length = max(length, SHORTEST)
     if dtype is not None:
         arrays = jax.tree.map(partial(_in_jax, dtype), (grammar, *_resized((batch, extra), length)))
-        row_bytes = _cost(grammar, rows, length, extra, trees).row_entries * dtype.itemsize
+        row_bytes = cost(grammar, rows, length, extra, trees).row_entries * dtype.itemsize
 
         def rows_last(arrays: Any) -> Any:
             return jax.tree.map(lambda a: jnp.moveaxis(a, 0, -1), _compiled(kernel)(*arrays, static))
@@ -265,9 +265,10 @@ def _run(
         # The first group has the full width, so that its results have the shapes of the whole.
         width = longest if wholes else length
         arrays = _resized(jax.tree.map(lambda a, own=own: a[own], (batch, extra)), width)
-        cost = _cost(grammar, len(own), width, extra, trees)
         axes = Axes(len(own), (None, 0, 0), (0, np.add))
-        parts, more = call(kernel, (grammar, *arrays), (static,), cost, axes)
+        parts, more = call(
+            kernel, (grammar, *arrays), (static,), cost(grammar, len(own), width, extra, trees), axes
+        )
         wholes = wholes or [np.full((rows, *a.shape[1:]), -(a.dtype.kind == "i"), a.dtype) for a in parts]
         for whole, part in zip(wholes, parts):
             whole[(own, *map(slice, part.shape[1:]))] = part
@@ -295,11 +296,17 @@ def _resized(by_row: Any, length: int) -> Any:
     return jax.tree.map(resized, by_row)
 
 
-def _cost(grammar: Rules, rows: int, length: int, extra: Any, trees: int) -> Cost:
-    """What some sentences take, provided that one of them fits."""
-    (m, n, _), p, options = grammar.rules.shape, grammar.words.shape[1], current_options()
+def work(grammar: Rules, length: Array) -> tuple[Array, Array]:
+    """The entries that a sentence of some length holds at once, and the multiply-adds of its inside pass."""
+    (m, n, _), p = grammar.rules.shape, grammar.words.shape[1]
     entries = length**2 * (16 * m + 4 * n) + 10 * length * m * (m + p) + 3 * m * (m + p) ** 2
-    terms = length**3 * m**2 / 6 + length**2 * m**3 / 2 + length * m * p * (2 * m + p)
+    return entries, length**3 * m**2 / 6 + length**2 * m**3 / 2 + length * m * p * (2 * m + p)
+
+
+def cost(grammar: Rules, rows: int, length: int, extra: Any = None, trees: int = 0) -> Cost:
+    """What some sentences take, provided that one of them fits."""
+    (m, n, _), options = grammar.rules.shape, current_options()
+    entries, terms = work(grammar, length)
     if options.limits_all_work and terms > options.work_limit:
         raise TooLarge(
             f"a sentence of {length:,} words under {n:,} symbols takes about {terms:.3g} multiply-adds, over "

@@ -196,9 +196,8 @@ class Discrete:
         for scope in scopes:
             if len(scope) > 1:
                 self._log_total = (joint := self.joint(scope)).log_total
-                found[scope] = as_factor(
-                    joint, self.engine.variables, self.evidence, unanswered(joint.log_total)
-                )
+                asked = self.engine.domain.subset(joint.scope)
+                found[scope] = as_factor(joint, asked, self.evidence, unanswered(joint.log_total))
         return found
 
     def best(self, variables: Indices) -> StateArrays:

@@ -2,15 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from numbers import Integral, Real
-from typing import Any, NamedTuple, Self, Unpack, final
+from typing import Any, Self, Unpack, final
 
 import numpy as np
 from typing_extensions import TypeAliasType
 
-from pgmjax.contraction.grammar import answers
-from pgmjax.contraction.grammar.answers import Batch, Rules
+from pgmjax.contraction.grammar.answers import Rules
 from pgmjax.contraction.grammar.charts import padded_with
-from pgmjax.contraction.kernels.decoding import pick, running_sums
 from pgmjax.contraction.runner.memory import check_result_fits
 from pgmjax.contraction.semiring import Logs, Semiring, Values
 from pgmjax.core.aliases import ArrayLike, Frozen, Seed, TableLike
@@ -20,25 +18,22 @@ from pgmjax.core.arrays import (
     check_draws,
     common_dtype,
     constant,
-    finite,
     is_traced,
-    marked_unless,
     namespace,
-    nan_unless,
     nan_where,
     stream,
-    traced_dtype,
-    uniform,
 )
 from pgmjax.core.docstrings import documented
-from pgmjax.core.errors import Error, EvidenceError, ImpossibleEvidence, ModelError, counted
-from pgmjax.core.labels import GAP, Domain, Label, States, default_states
+from pgmjax.core.errors import Error, EvidenceError, ModelError, counted
+from pgmjax.core.labels import Label, States, default_states
 from pgmjax.core.module import Module
 from pgmjax.core.names import Names
 from pgmjax.core.parameters import Axis
 from pgmjax.factors.tables.checks import bad_row, check_precision, check_range, fits_float32
-from pgmjax.inference.engine import checked_k, never_rising
+from pgmjax.inference import engine
+from pgmjax.inference.engine import StateArrays
 from pgmjax.inference.evidence import impossible_rows
+from pgmjax.inference.plan_summary import PlanSummary
 from pgmjax.learning.em import fit_by_em
 from pgmjax.learning.settings import (
     EM_SETTINGS,
@@ -51,15 +46,17 @@ from pgmjax.learning.settings import (
     with_settings,
 )
 from pgmjax.models.grammar.branching import derivations, ending_probability
+from pgmjax.models.grammar.engine import GrammarEngine
 from pgmjax.models.grammar.fitting import InsideOutside
 from pgmjax.models.grammar.parameters import read_arrays, tabulated
 from pgmjax.models.grammar.sentences import (
     EncodedSentences,
+    GivenSentences,
     Parse,
     Sentences,
     SpanMarginals,
     encoded,
-    read_scores,
+    gathered,
 )
 
 #: A dict of probabilities, by symbol or by rule.
@@ -72,33 +69,6 @@ _TEXTS = {
     "log_likelihood": """A score to add for each word and each symbol that has a row in `words`, as a (length, symbols)
         array, or one of those for each sentence. With it, `sentences` may be None.""",
 }
-
-
-class _Question(NamedTuple):
-    """Sentences as rows, and the `shape` and labels that they came with. `valid` flags the rows of a trace."""
-
-    batch: Batch
-    shape: tuple[int, ...]
-    row_labels: Any = None
-    valid: Array = None
-
-    @property
-    def noun(self) -> str:
-        return "sentences"
-
-    def complaint(self, domain: Domain) -> str:
-        return "the sentence has probability zero: the grammar has no parse of it"
-
-    def reported(self, totals: Array, raises: bool = True) -> Array:
-        """Log-totals, once impossible sentences have been reported, or invalid ones made NaN."""
-        if is_traced(totals):
-            return marked_unless(self.valid, totals)
-        impossible_rows(totals, self, raises=raises)
-        return totals
-
-    def shaped(self, array: Array) -> Array:
-        """A result by row, with no axis of rows for one sentence."""
-        return array if self.shape else array[0] if is_traced(array) or array.ndim > 1 else float(array[0])
 
 
 @final
@@ -205,8 +175,7 @@ class PCFG(Module):
             >>> np.exp(grammar.log_prob([["a"], ["a", "a"]])).round(3)
             array([0.6  , 0.144])
         """
-        question = self._question(sentences, lengths, log_likelihood)
-        return question.shaped(self._log_totals(question, raises=False))
+        return engine.total(self._engine, self._given(sentences, lengths, log_likelihood), normalised=True)
 
     @documented(_TEXTS)
     def marginals(
@@ -227,26 +196,16 @@ class PCFG(Module):
             >>> round(float(grammar.marginals(["a", "a", "a"])[0, 1, "S"]), 2)
             0.5
         """
-        question = self._question(sentences, lengths, log_likelihood)
-        grammar, is_log = self._normalised()
-        totals, spans = answers.span_marginals(grammar, question.batch, is_log)
-        possible = question.reported(totals) > -np.inf
+        given = self._given(sentences, lengths, log_likelihood)
+        log_total, spans, in_logs = self._engine.spans(given)
+        impossible, places = impossible_rows(log_total, given), default_states(spans.shape[1])
 
-        def marked(spans: Array) -> Array:
-            return question.shaped(nan_unless(possible[:, None, None, None], spans))
+        def shaped(spans: Array) -> Array:
+            return engine.rows_first(spans.T, given, impossible)
 
-        def in_logs() -> Array:
-            logs = answers.log_span_marginals(self._in_logs(), question.batch)
-            # Short sentences run apart, and are then padded with zeros, which are not the logarithms of zeros.
-            within = np.arange(logs.shape[1])[None] < question.batch.lengths[:, None]
-            inside = within[:, :, None, None] & within[:, None, :, None]
-            return marked(namespace(logs).where(inside, logs, -np.inf))
-
-        places, scope = default_states(spans.shape[1]), Names(["first", "last", "symbol"])
-        table = SpanMarginals.of(
-            scope, marked(spans), (places, places, self.symbols), index=question.row_labels
-        )
-        return table.with_lazy_logs(in_logs)
+        scope, labels = Names(["first", "last", "symbol"]), (places, places, self.symbols)
+        table = SpanMarginals.of(scope, shaped(spans), labels, index=given.row_labels)
+        return table.with_lazy_logs(lambda: shaped(in_logs()))
 
     @documented(_TEXTS)
     def most_probable(
@@ -271,15 +230,8 @@ class PCFG(Module):
             >>> grammar.most_probable(["cats", "purr"]).tree
             ('S', ('N', 'cats'), ('V', 'purr'))
         """
-        question, count = self._question(sentences, lengths, log_likelihood), 1 if k is None else checked_k(k)
-        advice = "Ask for a smaller k, or about fewer sentences at a time."
-        check_result_fits(16 * question.batch.codes.size * count, advice=advice)
-        totals, logs = self._log_totals(question), self._in_logs()
-        nodes = _with_words(answers.trees(logs, question.batch, None, k=count), question.batch.codes)
-        nodes, log_prob = _scored(logs, nodes, question.batch.scores, totals)
-        if k is not None:
-            return self._parse(question, nodes, never_rising(log_prob.T).T)
-        return self._parse(question, nodes[:, 0], log_prob[:, 0])
+        given = self._given(sentences, lengths, log_likelihood)
+        return self._parse(engine.best_states(self._engine, given, None, k), given)
 
     @documented(_TEXTS)
     def sample(
@@ -310,7 +262,7 @@ class PCFG(Module):
             >>> grammar.sample(2, seed=0).words
             [['cats', 'purr'], ['cats', 'purr']]
         """
-        draws, logs, free = check_draws(n), self._in_logs(), sentences is None and log_likelihood is None
+        draws, free = check_draws(n), sentences is None and log_likelihood is None
         if lengths is not None if free else max_length is not None:
             raise EvidenceError("lengths= goes with given sentences, and max_length= with drawing new ones")
         if free and max_length is None:
@@ -320,16 +272,27 @@ class PCFG(Module):
         if free:
             check_result_fits(int(max_length or 0) ** 2, "the chart", "Give a smaller max_length=.")
             sentences = np.full(max_length or 0, None)
-        question = self._question(sentences, lengths, log_likelihood)
-        batch, dtype = question.batch, traced_dtype(self, question.batch, seed)
-        check_result_fits(16 * batch.codes.size * draws, advice="Ask for fewer draws at a time.")
-        totals = np.zeros(1) if free else self._log_totals(question)
-        nodes = answers.trees(logs, batch, uniform(seed, (*batch.codes.shape, max(draws, 1), 2), dtype), free)
-        if free and dtype is None and nodes[0, 0, 0, 0] < 0:
-            raise ImpossibleEvidence(f"the grammar has no sentence within max_length={max_length}")
-        nodes = _with_words(nodes[:, :draws], batch.codes)
-        nodes = _filled(logs, nodes, uniform(seed, nodes.shape[:-1], dtype, 1))
-        return self._parse(question, *_scored(logs, nodes, batch.scores, totals))
+        given = self._given(sentences, lengths, log_likelihood)._replace(up_to=free)
+        return self._parse(engine.drawn_states(self._engine, given, draws, seed), given)
+
+    @documented(_TEXTS)
+    def plan(
+        self,
+        sentences: Sentences | None,
+        *,
+        lengths: ArrayLike | None = None,
+        log_likelihood: TableLike | None = None,
+    ) -> PlanSummary:
+        """What `log_prob` or `marginals` would cost, without answering it.
+
+        Returns:
+            A `PlanSummary`, with `flops`, `peak_bytes`, `width` and `feasible`.
+
+        Example:
+            >>> pj.PCFG.from_rules("S", {("S", "S", "S"): 0.4, ("S", "a"): 0.6}).plan(["a"] * 100).feasible
+            True
+        """
+        return self._engine.plan(self._given(sentences, lengths, log_likelihood), None)
 
     def ending_probability(self) -> float:
         """The probability that a derivation ends. This cannot be traced.
@@ -385,8 +348,8 @@ class PCFG(Module):
         check_concrete(self, sentences, lengths, log_likelihood)
         if not (isinstance(pseudo_counts, Real) and 0 <= pseudo_counts < np.inf):
             raise Error(f"pseudo_counts must be a finite number of 0 or more, not {pseudo_counts!r}")
-        question, names = self._question(sentences, lengths, log_likelihood), self._leaves
-        weights = row_weights(weights, len(question.batch.codes), "sentence", question.row_labels)
+        given, names = self._given(sentences, lengths, log_likelihood), self._leaves
+        weights = row_weights(weights, len(given.batch.codes), "sentence", given.row_labels)
         start = dict(zip(names, self._probabilities()))
         children, symbols = list(self._children()), self.symbols
         axes = {
@@ -396,52 +359,20 @@ class PCFG(Module):
         }
         masks = dict(zip(names, leaf_masks(frozen, list(names), children, "a parameter", axes)))
         masks["start"] = padded_with(masks["start"], True, (0, len(self.symbols) - len(self.start)))
-        problem = InsideOutside(start, masks, self.symbols, question.batch, weights, pseudo_counts)
+        problem = InsideOutside(start, masks, self.symbols, given.batch, weights, pseudo_counts)
         fit = fit_by_em(problem, checked)
         return fit.holding(self._holding(**fit.model))
 
-    def _question(self, sentences: Any, lengths: Any, log_likelihood: Any) -> _Question:
-        scores, tags = None, self.symbols[-np.shape(self.words)[0] :]
-        if log_likelihood is not None:
-            scores, scored = read_scores(log_likelihood, sentences, tags)
-            if sentences is None and scores.ndim > 1:
-                sentences = EncodedSentences(np.full(scores.shape[:-1], GAP), scored, self.vocabulary)
-        found = encoded(sentences, lengths, self.vocabulary)
-        codes, lengths = found.codes, found.lengths
-        shape, length = codes.shape[:-1], codes.shape[-1]
-        if scores is not None and scores.shape != (*codes.shape, len(tags)):
-            raise EvidenceError(
-                f"log_likelihood has shape {scores.shape}, but needs {(*codes.shape, len(tags))}: "
-                "for each word, a score for each symbol that has words"
-            )
-        if not codes.size:
-            raise EvidenceError("there are no words: a sentence needs at least one, and a batch a sentence")
-        codes, lengths = codes.reshape(-1, length), lengths.reshape(-1)
-        valid = (
-            ((codes >= GAP) & (codes < len(self.vocabulary))).all(1) & (lengths >= 0) & (lengths <= length)
-        )
-        if scores is not None:
-            within = np.arange(length)[None, :, None] < lengths[:, None, None]
-            scores = namespace(scores, within).where(within, scores.reshape(-1, length, len(tags)), 0)
-            for row, at, tag in () if is_traced(scores) else np.argwhere(~(scores < np.inf))[:1]:
-                raise EvidenceError(
-                    f"sentence {row}, word {at}: the log_likelihood of {tags[tag]} is {scores[row, at, tag]}, "
-                    "but must be finite or -inf"
-                )
-        return _Question(Batch(codes, lengths, scores), shape, found.index, valid)
+    @property
+    def _engine(self) -> GrammarEngine:
+        return GrammarEngine(*self._normalised())
 
-    def _log_totals(self, question: _Question, raises: bool = True) -> Array:
-        grammar, is_log = self._normalised()
-        return question.reported(answers.log_totals(grammar, question.batch, is_log), raises)
+    def _given(self, sentences: Any, lengths: Any, log_likelihood: Any) -> GivenSentences:
+        tags = self.symbols[-np.shape(self.words)[0] :]
+        return gathered(sentences, lengths, log_likelihood, self.vocabulary, tags)
 
-    def _parse(self, question: _Question, nodes: Array, log_prob: Array) -> Parse:
-        return Parse.of(
-            question.shaped(nodes),
-            question.shaped(log_prob),
-            self.symbols,
-            self.vocabulary,
-            question.row_labels,
-        )
+    def _parse(self, found: StateArrays, given: GivenSentences) -> Parse:
+        return Parse.of(found.codes, found.log_prob, self.symbols, self.vocabulary, given.row_labels)
 
     def _derived(self, draws: int, seed: Any) -> Parse:
         if is_traced(self, seed):
@@ -455,7 +386,7 @@ class PCFG(Module):
             )
         check_result_fits(16 * draws, advice="Ask for fewer draws at a time.")
         nodes = derivations(*self._probabilities(), draws, np.random.default_rng(stream(seed, 0)))
-        log_prob = _scored(self._in_logs(), nodes[None], None, np.zeros(1))[1][0]
+        log_prob = self._engine.scored(nodes[None], None, np.zeros(1))[0]
         return Parse.of(nodes, log_prob, self.symbols, self.vocabulary)
 
     # --- The parameters, checked and normalised.
@@ -510,14 +441,12 @@ class PCFG(Module):
         self.__dict__["_logs"] = _normalised(Logs, *(arrays if self.logits else map(Values.log, arrays)))
         return self._normalised()
 
-    def _in_logs(self) -> Rules:
-        grammar, is_log = self._normalised()
-        return grammar if is_log else Rules(*map(Values.log, grammar))
-
     def _probabilities(self) -> tuple[Array, Array, Array]:
         """Only a true zero is 0, since `fit` keeps those: a logit may be too small for a value."""
         least = np.finfo(float).smallest_subnormal
-        start, rules, words = (np.maximum(np.exp(logs), least * (logs > -np.inf)) for logs in self._in_logs())
+        start, rules, words = (
+            np.maximum(np.exp(logs), least * (logs > -np.inf)) for logs in self._engine.logs
+        )
         return start, rules, words[:-1].T
 
 
@@ -540,50 +469,3 @@ def _normalised(semiring: Semiring, start: Array, rules: Array, words: Array) ->
         over(rules, totals[: len(rules), None, None]),
         over(xp.concatenate([words.T, any_word[None]]), totals[None, -len(words) :]),
     )
-
-
-# --- Trees, as (rows, draws, nodes, 4) codes.
-
-
-def _with_words(nodes: Array, codes: Array) -> Array:
-    xp, first = namespace(nodes, codes), nodes[..., 1]
-    words = xp.asarray(codes)[np.arange(len(codes))[:, None, None], first]
-    return xp.concatenate([nodes, xp.where(_is_leaf(nodes), words, GAP)[..., None]], -1)
-
-
-def _is_leaf(nodes: Array) -> Array:
-    return (nodes[..., 0] >= 0) & (nodes[..., 1] == nodes[..., 2])
-
-
-def _tags(logs: Rules, nodes: Array) -> Array:
-    """Each leaf's symbol, counted among those that have words."""
-    return namespace(nodes).maximum(nodes[..., 0] - len(logs.start) + logs.words.shape[1], 0)
-
-
-def _filled(logs: Rules, nodes: Array, noise: Array) -> Array:
-    """The trees with a drawn word in each gap."""
-    xp, words = namespace(nodes, noise), constant(logs.words)
-    sums = running_sums(namespace(words).exp(words[:-1] - finite(words[-1])[None]))
-    found = pick(sums, noise, _tags(logs, nodes))
-    found = xp.where(_is_leaf(nodes) & (nodes[..., 3] == GAP), found, nodes[..., 3])
-    return xp.concatenate([nodes[..., :3], found[..., None]], -1)
-
-
-def _scored(logs: Rules, nodes: Array, scores: Array | None, totals: Array) -> tuple[Array, Array]:
-    """The trees, blank in an impossible row, and ln of each one's weight over its row's total."""
-    xp = namespace(nodes, totals, *logs)
-    start, rules, words = (xp.asarray(each) for each in logs)
-    symbol, first, last, word = xp.moveaxis(nodes, -1, 0)
-    slots, tags, branches = np.arange(nodes.shape[2])[None, None], _tags(logs, nodes), last > first
-    left = xp.roll(nodes, -1, 2)
-    right = xp.take_along_axis(symbol, xp.where(branches, slots + 2 * (left[..., 2] - first + 1), 0), 2)
-    leaves = words[word, tags]
-    if scores is not None:
-        leaves += xp.asarray(scores)[np.arange(len(nodes))[:, None, None], first, tags]
-    used = rules[xp.where(branches, symbol, 0), left[..., 0], right]
-    weights = start[symbol[..., 0]] + xp.where(branches, used, xp.where(_is_leaf(nodes), leaves, 0)).sum(-1)
-    totals = totals[:, None]
-    possible = (totals > -np.inf) & (symbol[..., 0] >= 0)
-    blank = nan_where(totals != totals, -np.inf).astype(weights.dtype)
-    log_prob = xp.where(possible, weights - xp.where(possible, totals, 0), blank)
-    return xp.where(possible[..., None, None], nodes, GAP), log_prob

@@ -2,12 +2,13 @@
 
 from math import prod
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, cast, final
+from typing import TYPE_CHECKING, Any, NamedTuple, cast, final
 
 import jax
 import numpy as np
 from typing_extensions import TypeAliasType
 
+from pgmjax.contraction.grammar.answers import Batch
 from pgmjax.contraction.grammar.charts import padded_with
 from pgmjax.contraction.runner.memory import check_result_fits
 from pgmjax.core.aliases import ArrayLike, Pandas
@@ -51,6 +52,59 @@ class EncodedSentences(Module):
 
     def __repr__(self) -> str:
         return f"<EncodedSentences: codes of shape {np.shape(self.codes)}>"
+
+
+class GivenSentences(NamedTuple):
+    """Sentences as rows, and the `shape` and labels that they came with."""
+
+    batch: Batch
+    shape: tuple[int, ...]
+    row_labels: Any
+    # Under a trace, false for the rows that a concrete call would have refused.
+    valid: Array
+    # Whether each stands for any sentence of at most its length.
+    up_to: bool = False
+
+    @property
+    def noun(self) -> str:
+        return "sentences"
+
+    def complaint(self, domain: Domain) -> str:
+        if self.up_to:
+            return f"the grammar has no sentence within max_length={self.batch.lengths[0]}"
+        return "the sentence has probability zero: the grammar has no parse of it"
+
+
+def gathered(
+    sentences: Any, lengths: Any, log_likelihood: Any, vocabulary: States, tags: States
+) -> GivenSentences:
+    """Check what is given against a grammar's words, and the symbols that have some."""
+    scores = None
+    if log_likelihood is not None:
+        scores, scored = _scores(log_likelihood, sentences, tags)
+        if sentences is None and scores.ndim > 1:
+            sentences = EncodedSentences(np.full(scores.shape[:-1], GAP), scored, vocabulary)
+    found = encoded(sentences, lengths, vocabulary)
+    codes, lengths = found.codes, found.lengths
+    shape, length = codes.shape[:-1], codes.shape[-1]
+    if scores is not None and scores.shape != (*codes.shape, len(tags)):
+        raise EvidenceError(
+            f"log_likelihood has shape {scores.shape}, but needs {(*codes.shape, len(tags))}: "
+            "for each word, a score for each symbol that has words"
+        )
+    if not codes.size:
+        raise EvidenceError("there are no words: a sentence needs at least one, and a batch a sentence")
+    codes, lengths = codes.reshape(-1, length), lengths.reshape(-1)
+    valid = ((codes >= GAP) & (codes < len(vocabulary))).all(1) & (lengths >= 0) & (lengths <= length)
+    if scores is not None:
+        within = np.arange(length)[None, :, None] < lengths[:, None, None]
+        scores = namespace(scores, within).where(within, scores.reshape(-1, length, len(tags)), 0)
+        for row, at, tag in () if is_traced(scores) else np.argwhere(~(scores < np.inf))[:1]:
+            raise EvidenceError(
+                f"sentence {row}, word {at}: the log_likelihood of {tags[tag]} is {scores[row, at, tag]}, "
+                "but must be finite or -inf"
+            )
+    return GivenSentences(Batch(codes, lengths, scores), shape, found.index, valid)
 
 
 def encoded(given: Any, lengths: Any, vocabulary: States) -> EncodedSentences:
@@ -177,7 +231,7 @@ def _lengths(given: Any, written: Array) -> Array:
     return lengths.astype(np.int32)
 
 
-def read_scores(given: Any, sentences: Any, tags: States) -> tuple[Array, Array | None]:
+def _scores(given: Any, sentences: Any, tags: States) -> tuple[Array, Array | None]:
     """A `log_likelihood` as one array. If it was a list of unequal ones, it is padded, and their lengths follow."""
     index = sentences.index if is_pandas(sentences, "Series", "DataFrame") else None
     given = in_row_order(with_rows(given, "the words"), index, "log_likelihood")
@@ -185,10 +239,10 @@ def read_scores(given: Any, sentences: Any, tags: States) -> tuple[Array, Array 
     if isinstance(given, list | tuple) and given and all(getattr(each, "ndim", 0) == 2 for each in given):
         lengths = np.array(list(map(len, given)))
         if lengths.min() < (longest := lengths.max()):
-            parts = [read_scores(each, None, tags)[0] for each in given]
+            parts = [_scores(each, None, tags)[0] for each in given]
             # NaN is refused within a sentence, so scores that end too soon are noticed.
             given = [padded_with(each, np.nan, (0, longest - len(each))) for each in parts]
-            return read_scores(given, None, tags)[0], lengths
+            return _scores(given, None, tags)[0], lengths
     axes = [Axis("the symbols that have words", tags)]
     scores = read(given, "log_likelihood", axes, cases=True, error=EvidenceError)[0]
     if isinstance(given, np.ma.MaskedArray) and given.ndim:

@@ -8,8 +8,7 @@ import numpy as np
 
 from pgmjax.core.arrays import Array, namespace
 from pgmjax.core.errors import TooLarge
-from pgmjax.factors.tables.factor import Factor
-from pgmjax.inference.engine import BaseEngine, Engine, StateArrays, as_factors
+from pgmjax.inference.engine import BaseEngine, Engine, JointArrays, StateArrays, as_factors
 from pgmjax.inference.evidence import Asked, Evidence
 from pgmjax.inference.plan_summary import PlanSummary
 from pgmjax.models.model import Model
@@ -28,10 +27,10 @@ class AttributeArrays(NamedTuple):
 
 
 class WorldEngine(BaseEngine[GivenWorlds, list[str]]):
-    """It is asked about whole attributes, whose variables lie end to end. `query` and `plan` take ground variables."""
+    """It is asked about whole attributes, whose variables lie end to end. `joint` and `plan` take ground variables."""
 
     @abstractmethod
-    def query(self, given: GivenWorlds, asked: list[str]) -> Factor:
+    def joint(self, given: GivenWorlds, asked: list[str]) -> JointArrays:
         """The joint posterior of some ground variables."""
 
     @abstractmethod
@@ -53,8 +52,9 @@ class GroundEngine(WorldEngine):
         engine, evidence = _on(self.template._unrolled(given.variables), given)
         return engine.log_prob(evidence)
 
-    def query(self, given: GivenWorlds, asked: list[str]) -> Factor:
-        return self.template._posed(given).query(asked, **for_network(given))  # type: ignore[no-any-return]
+    def joint(self, given: GivenWorlds, asked: list[str]) -> JointArrays:
+        engine, evidence = _on(self.template._posed(given), given)
+        return engine.joint(evidence, engine.variables.asked(asked))
 
     def marginals(self, given: GivenWorlds, asked: list[str]) -> AttributeArrays:
         engine, evidence = _on(self.template._posed(given), given)

@@ -361,7 +361,9 @@ class RelationalModel(Module, ABC):
             array([0.182, 0.818])
         """
         known = self._given(skeleton, given, likelihood, log_likelihood)
-        return self._engine.query(known, _ground_names(known.variables, variables))
+        asked = _ground_variables(known.variables, variables)
+        found = self._engine.joint(known, list(map(str, asked)))
+        return engine.as_factor(found, asked, known, impossible_rows(found.log_total, known))
 
     @documented(RELATIONAL_TEXTS)
     def marginals(
@@ -470,10 +472,14 @@ class RelationalModel(Module, ABC):
             A `PlanSummary`, with `flops`, `peak_bytes`, `width` and `feasible`.
         """
         known = self._given(skeleton, given, likelihood, log_likelihood)
-        return self._engine.plan(
-            known, _ground_names(known.variables, () if variables is None else variables)
-        )
+        asked = _ground_variables(known.variables, () if variables is None else variables)
+        return self._engine.plan(known, list(map(str, asked)))
 
 
-def _ground_names(variables: GroundVariables, asked: Any) -> list[str]:
-    return [variables.names(name, np.array([at]))[0] for name, at in map(variables.find, as_names(asked))]
+def _ground_variables(variables: GroundVariables, asked: Any) -> Domain:
+    """Some ground variables with their states, under the names that the ground network has for them."""
+    found = list(map(variables.find, as_names(asked)))
+    names = [variables.names(name, np.array([at]))[0] for name, at in found]
+    states = {ground: variables.attributes[name].states for ground, (name, _) in zip(names, found)}
+    every = Domain(states, states.values())
+    return every.subset(every.numbered(names))

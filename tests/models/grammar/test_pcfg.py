@@ -284,6 +284,17 @@ def test_a_work_limit_holds():
         splitting(0.4).log_prob(["a"] * 500)
 
 
+def test_a_plan_is_cubic_in_the_length_and_foresees_a_refusal():
+    short, long = ["a"] * 500, ["a"] * 1000
+    plans = [splitting(0.4).plan(each) for each in (short, long, [short, long])]
+    assert plans[1].flops == pytest.approx(8 * plans[0].flops, rel=0.01)
+    assert plans[2].flops == pytest.approx(plans[0].flops + plans[1].flops, abs=1)
+    assert plans[1].feasible and plans[1].peak_bytes > 8 * 1000**2
+    with pj.options(work_limit=1e6):
+        assert not splitting(0.4).plan(short).feasible
+    assert not fish().plan(["cats"] * 10**5).feasible
+
+
 @pytest.mark.parametrize(
     ("mistake", "error", "message"),
     [

@@ -11,11 +11,8 @@ import numpy as np
 from pgmjax.contraction.runner.memory import check_result_fits, in_bytes, memory_limit
 from pgmjax.core.arrays import Array, is_traced, namespace, traced_dtype
 from pgmjax.core.errors import TooLarge, listing
-from pgmjax.core.labels import Domain
 from pgmjax.core.options import current_options
-from pgmjax.factors.tables.factor import Factor
-from pgmjax.inference.engine import JointArrays, StateArrays, as_factor
-from pgmjax.inference.evidence import NOTHING, Variables, impossible_rows
+from pgmjax.inference.engine import JointArrays, StateArrays
 from pgmjax.inference.plan_summary import PlanSummary
 from pgmjax.models.relational.engine import AttributeArrays, GroundEngine
 from pgmjax.models.relational.given import GivenWorlds, gathered
@@ -24,7 +21,6 @@ from pgmjax.models.relational.logic.lifted import answers
 from pgmjax.models.relational.logic.lifted.census import LiftedQuestion
 from pgmjax.models.relational.logic.lifted.counts import over
 from pgmjax.models.relational.logic.lifted.signs import SignedTerms
-from pgmjax.models.relational.logic.world import STATES
 from pgmjax.models.relational.template import PLANNED_SLOTS
 
 if TYPE_CHECKING:
@@ -69,17 +65,12 @@ class LiftedEngine(GroundEngine):
             return grounded()
         return self._either(gathered(given.variables, None), over_counted, grounded)
 
-    def query(self, given: GivenWorlds, asked: list[str]) -> Factor:
-        def counted(question: LiftedQuestion) -> Factor:
+    def joint(self, given: GivenWorlds, asked: list[str]) -> JointArrays:
+        def counted(question: LiftedQuestion) -> JointArrays:
             total, both = [self._result(each, given) for each in answers.joint(self._weights, question)]
-            found = JointArrays(total, scope, both[..., 1], lambda: both[..., 0])
-            rows = NOTHING._replace(shape=given.worlds)
-            return as_factor(found, variables, rows, impossible_rows(total, given))
+            return JointArrays(total, tuple(range(len(asked))), both[..., 1], lambda: both[..., 0])
 
-        names = list(dict.fromkeys(asked))
-        variables = Variables(Domain(names, [STATES] * len(names)))
-        scope = variables.asked(asked).discrete
-        return self._either(given, counted, partial(super().query, given, asked), atoms=names)
+        return self._either(given, counted, partial(super().joint, given, asked), atoms=asked)
 
     def marginals(self, given: GivenWorlds, asked: list[str]) -> AttributeArrays:
         def counted(question: LiftedQuestion) -> AttributeArrays:
