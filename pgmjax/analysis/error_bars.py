@@ -4,6 +4,7 @@ The free entries of a row are Dirichlet, and the posterior is taken to be linear
 entry for each of those, row after row.
 """
 
+from collections import deque
 from numbers import Real
 from typing import TYPE_CHECKING, Any, final
 
@@ -19,7 +20,8 @@ from pgmjax.core.names import Name
 from pgmjax.core.options import options, with_progress
 from pgmjax.core.parameters import row_index
 from pgmjax.factors.tables.table_cpd import TableCPD
-from pgmjax.inference.evidence import Evidence, part_of
+from pgmjax.inference.evidence import Evidence, part_of, without_row_warnings
+from pgmjax.inference.planned import posterior
 from pgmjax.inference.question import TOTAL, Question
 from pgmjax.learning.directed import Counted
 
@@ -28,8 +30,12 @@ if TYPE_CHECKING:
 
 # What an entry with no pseudo-count gets here, as in Jeffreys' interval, so that 0 cases in 3 is no certainty.
 _JEFFREYS = 0.5
-# The greatest change of a logarithm in a finite difference, and the residual at which conjugate gradients stop.
-_STEP, _RESIDUAL = 1e-6, 1e-3
+# The residual at which conjugate gradients stop.
+_RESIDUAL = 1e-3
+# Central differences, as (greatest change of a logarithm, weight). Past so many cases they need the sixth order.
+_STENCILS, _HEAVY = ([(1e-5, 5e4)], [(0.01, 75), (0.02, -15), (0.03, 5 / 3)]), 1e7
+# Polishing ends when an update would move no count by so many cases, or after so many steps that gained nothing.
+_SETTLED, _PATIENCE, _REMEMBERED = 1e-3, 50, 20
 # Past so many states, a pass over all parameters for each is slow.
 _MANY = 256
 
@@ -46,13 +52,17 @@ def error_bars(
     labels, beliefs = network.states.labels[network.states.number(variable)], _Dirichlets(network, counted)
     check_result_fits(24 * evidence.rows * len(labels))
     found = np.full((3, evidence.rows, len(labels)), np.nan)
-    if len(labels) > _MANY and counted.rows is None and len(beliefs.values):
+    if len(labels) > _MANY and counted.rows is None and len(beliefs.shares):
         for case in with_progress(range(evidence.rows), evidence.rows, "case"):
             found[:, case] = beliefs.of_all_states(part_of(evidence, np.array([case])), variable)
     # What is found for all states at once cancels for a likely one.
     left = np.flatnonzero(np.isnan(found).all((0, 1)) | (found[0] > 0.1).any(0))
     for at in with_progress(left, len(left), "state"):
         found[..., at] = beliefs.moments(evidence, {variable: labels[at]})
+    if beliefs.network is not network:
+        # The spread is that at the polished optimum, but the probability stays the fitted model's.
+        with without_row_warnings():
+            found[0] = posterior(network._product, evidence, (network.states.number(variable),)).values
     probability, mean, variance = found.reshape(3, -1)
     mean = mean.clip(0, 1)
     with np.errstate(divide="ignore", invalid="ignore"):
@@ -80,11 +90,14 @@ class _Dirichlets:
         # The number of each entry's row.
         starts = {child: own & (own.cumsum(-1) == 1) for child, own in counted.free.items()}
         self.owners = self.flat(starts).cumsum().astype(int) - 1
-        self.values = self.flat(self.tables)
-        self.mass = self.row_sums(self.values)
-        self.shares = self.values / self.mass
-        prior = self.flat(counted.pseudo_counts)
-        weights = self.flat(counted.counts) + np.where(prior > 0, prior, _JEFFREYS)
+        values, counts, prior = map(self.flat, (self.tables, counted.counts, counted.pseudo_counts))
+        self.mass = self.row_sums(values)
+        self.shares = values / self.mass
+        prior = np.where(prior > 0, prior, _JEFFREYS)
+        if counted.rows is not None and len(prior):
+            self.shares, counts = self._polished(counts, prior)
+            self.network = self._network_at(self.shares)
+        weights = counts + prior
         self.means, self.precisions = weights / self.row_sums(weights), self.row_sums(weights) + 1
 
     def flat(self, tables: dict[Name, Array]) -> Array:
@@ -109,7 +122,7 @@ class _Dirichlets:
                 {child: own[child].reshape(table.shape) for child, table in self.tables.items()}
             )
             # Those are slopes as the rest of the row makes room. These are by each share, less a constant in each row.
-            slopes = self.mass * (1 - self.values) * np.nan_to_num(rescaled)
+            slopes = self.mass * (1 - self.mass * self.shares) * np.nan_to_num(rescaled)
             mean = probabilities[case] + (self.means - self.shares) @ slopes
             found[:, case] = probabilities[case], mean, self._variance(slopes)
         return found
@@ -180,18 +193,57 @@ class _Dirichlets:
         complete = self.precisions * self.means * (change - self.row_sums(self.means * change))
         if not (size := abs(change).max()):
             return complete
-        ahead, behind = (self._counts_after(sign * _STEP / size * change) for sign in (1, -1))
-        following = (ahead - behind) * size / (2 * _STEP)
+        stencil = _STENCILS[int(self.precisions.max() > _HEAVY)]
+        following = size * sum(
+            sign * weight * self._expected(self.shares * np.exp(sign * step / size * change))[1]
+            for step, weight in stencil
+            for sign in (1, -1)
+        )
         return complete - (following - self.shares * self.row_sums(following))
 
-    def _counts_after(self, change: Array) -> Array:
-        shares, cpds = self.shares * np.exp(change), dict(self.network.cpds)
-        ends = np.cumsum([own.sum() for own in self.counted.free.values()])
+    def _polished(self, counts: Array, prior: Array) -> tuple[Array, Array]:
+        """The shares and counts at the optimum under this prior, by EM with Anderson acceleration.
+
+        A fit stops within a tolerance for each row, which in heavy data is many cases. They would pass for
+        cases of an entry that tends to 0, or for curvature where the likelihood is flat.
+        """
+        shares, height, least, waited = self.shares, -np.inf, np.inf, 0
+        best = shares, counts
+        recent: deque[tuple[Array, Array]] = deque(maxlen=_REMEMBERED)
+        while True:
+            totals = self.row_sums(counts + prior)
+            updated, residual = (counts + prior) / totals, counts + prior - totals * shares
+            if (size := (abs(residual) - 4 * np.spacing(counts)).max()) < least:
+                best, least, waited = (shares, counts), size, waited * (size > least / 2)
+            if size < _SETTLED or (waited := waited + 1) > _PATIENCE:
+                return best
+            recent.append((updated, residual))
+            moves, changes = np.diff(recent, axis=0).transpose(1, 2, 0)
+            leap = moves @ np.linalg.lstsq(changes, residual)[0]
+            before = height - 1e-14 * abs(height)
+            # A leap that loses is turned back, since it leads to a saddle, and then left out.
+            for length in 1, 0.25, -1, 0:
+                shares = np.maximum(updated - length * leap, updated / 100)
+                log_likelihood, counts = self._expected(shares := shares / self.row_sums(shares))
+                if (height := log_likelihood + prior @ np.log(shares)) >= before:
+                    break
+
+    def _network_at(self, shares: Array) -> Any:
+        """The network whose free entries are in these proportions."""
+        cpds, ends = dict(self.network.cpds), np.cumsum([own.sum() for own in self.counted.free.values()])
         moved = np.split(self.mass * shares / self.row_sums(shares), ends)
         for (child, free), entries in zip(self.counted.free.items(), moved):
             table = self.tables[child].astype(float)
             table[free] = entries
             cpds[child] = TableCPD(child, cpds[child].parents, table)
+        return self.network._with_cpds(cpds.values())
+
+    def _expected(self, shares: Array) -> tuple[float, Array]:
+        """The log-likelihood and the expected counts there."""
+        rows = self.counted.rows
+        assert rows is not None
         with options(dtype="float64", progress=False):
-            network = self.network._with_cpds([cpd.tabulated() for cpd in cpds.values()])
-            return self.flat(network._expected(self.counted.rows, self.tables).statistics)
+            network = self._network_at(shares)
+            network = network._with_cpds([cpd.tabulated() for cpd in network.cpds.values()])
+            log_likelihood, counts = rows.summed(lambda: tuple(network._expected(rows, self.tables)))
+        return log_likelihood, self.flat(counts)

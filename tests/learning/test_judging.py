@@ -145,3 +145,19 @@ def test_error_bars_with_gaps_shrink_with_the_root_of_the_weights():
     fits = [pj.BayesianNetwork.learn(CHAIN, frame, weights=np.full(200, each)) for each in weights]
     light, heavy = (fit.error_bars("a", {"d": "yes"})["std"].to_numpy() for fit in fits)
     assert heavy * 1e3**0.5 == pytest.approx(light, rel=1e-3)
+
+
+@pytest.mark.parametrize("weight", [1e3, 1e9])
+def test_error_bars_with_gaps_do_not_show_where_the_fit_stopped(weight):
+    graph, states = nx.empty_graph("a", nx.DiGraph), {"a": ["no", "yes"]}
+    frame = pd.DataFrame({"a": ["no", None]})
+    fit = pj.BayesianNetwork.learn(graph, frame, states=states, weights=[weight, 9 * weight])
+    assert fit.error_bars("a")["std"].to_numpy() == pytest.approx(stats.beta(0.5, weight).std(), rel=0.01)
+
+    # With a and c never seen together, the data leave P(c | a) open however heavy they are.
+    frame = with_gaps(table(200, "acd"))
+    frame.loc[frame.c.notna(), "a"] = None
+    fits = [pj.BayesianNetwork.learn(CHAIN, frame, weights=np.full(200, each)) for each in (1e4, weight)]
+    light, found = (fit.error_bars("c", {"a": 0}) for fit in fits)
+    assert found["std"].max() == pytest.approx(light["std"].max(), rel=0.03)
+    assert found.probability.to_numpy() == pytest.approx(fits[1].model.query("c", {"a": 0}).values, rel=1e-12)
