@@ -15,7 +15,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching
 
 from pgmjax.contraction.runner.devices import in_precision
-from pgmjax.core.arrays import Array
+from pgmjax.core.arrays import Array, is_traced
 from pgmjax.core.meshes import varying_alike
 
 Sealed: TypeAlias = Callable[..., Sequence[Array]]
@@ -47,6 +47,16 @@ def replaced(items: Sequence[Any], chosen: Sequence[bool], others: Sequence[Any]
     """The items, with `others` in place of those that are chosen."""
     following = iter(others)
     return [next(following) if is_chosen else item for item, is_chosen in zip(items, chosen)]
+
+
+def of_traced(function: Callable[..., Any], arguments: Any) -> tuple[Callable[..., Any], list[Array]]:
+    """A function of just the traced leaves of its arguments, and those leaves. The others keep all their digits."""
+    leaves, tree = jax.tree.flatten(arguments)
+    traced = list(map(is_traced, leaves))
+    return (
+        lambda *own: function(*jax.tree.unflatten(tree, replaced(leaves, traced, own))),
+        list(compress(leaves, traced)),
+    )
 
 
 def _of_some(function: Sealed, order: int, arrays: Sequence[Array], chosen: Sequence[bool]) -> Sealed:

@@ -6,7 +6,6 @@ Rows are the first axis of every array in a tile.
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
-from itertools import compress
 from typing import Any, TypeAlias
 
 import jax
@@ -16,9 +15,9 @@ from jax.interpreters import batching, mlir
 
 from pgmjax.contraction.runner.devices import in_precision, is_enclosed
 from pgmjax.contraction.runner.memory import room_for
-from pgmjax.contraction.runner.sealed import Sealed, bound, replaced, sealing
+from pgmjax.contraction.runner.sealed import Sealed, bound, of_traced, replaced, sealing
 from pgmjax.contraction.runner.tiles import even_tile, has_rows, map_axes, padded
-from pgmjax.core.arrays import Array, is_traced, traced_dtype
+from pgmjax.core.arrays import Array, traced_dtype
 from pgmjax.core.errors import Error
 from pgmjax.core.meshes import per_device
 from pgmjax.core.options import Options, current_options, using
@@ -186,22 +185,19 @@ def in_float64(function: Callable[..., Any], *arguments: Any, like: Any = None) 
     dtype = traced_dtype(arguments)
     if dtype is None or dtype == np.float64:
         return function(*arguments)
-    (leaves, tree), options, results = jax.tree.flatten(arguments), current_options(), []
-    traced = list(map(is_traced, leaves))
+    (function, traced), options, results = of_traced(function, arguments), current_options(), []
 
     def widened(_: int, *arrays: Array) -> list[Array]:
         wide = [
             a.astype(jnp.result_type(float)) if jnp.issubdtype(a.dtype, jnp.floating) else a for a in arrays
         ]
         with using(options):
-            found, structure = jax.tree.flatten(
-                function(*jax.tree.unflatten(tree, replaced(leaves, traced, wide)))
-            )
+            found, structure = jax.tree.flatten(function(*wide))
         results.append(structure)
         return [jnp.asarray(each).astype(np.float32) for each in found]
 
     types = None if like is None else map(jax.typeof, jax.tree.leaves(like))
-    found = bound(_IN_FLOAT64, widened, list(compress(leaves, traced)), types)
+    found = bound(_IN_FLOAT64, widened, traced, types)
     return jax.tree.unflatten(results[0] if like is None else jax.tree.structure(like), found)
 
 

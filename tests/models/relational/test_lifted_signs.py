@@ -8,10 +8,12 @@ import pytest
 from numpy.testing import assert_allclose
 
 import pgmjax as pj
+from pgmjax.models.relational.logic.lifted import engine
 from pgmjax.models.relational.logic.lifted.answers import expected_counts
 from tests.models.relational.test_lifted import counting, searching  # noqa: F401
 from tests.sweeps import sweep
 
+POSED = pj.MarkovLogic._posed
 SYMMETRIC = "F(x, y) => F(y, x)"
 GRAPHS = pj.MarkovLogic(
     ["F(person, person)"], ["F(x, y)"], [0.0], hard=[SYMMETRIC, "!F(x, x)", "EXIST y F(x, y)"]
@@ -104,7 +106,9 @@ def test_a_posterior_under_grad_is_refused_as_a_concrete_one_is():
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("counting")
-def test_signed_terms_under_a_trace():
+def test_signed_terms_under_a_trace(monkeypatch):
+    monkeypatch.setattr(engine, "PLANNED_SLOTS", 0)
+
     def answers(weight):
         mln = GRAPHS.with_weights(weight[None])
         return mln.log_partition({"person": 40}), mln.marginals({"person": 40})["F"][True].sum()
@@ -116,6 +120,28 @@ def test_signed_terms_under_a_trace():
     assert_allclose(np.array([*found, *slopes])[:, 0], expected, rtol=1e-5)
     assert np.isnan(np.array([*found, slopes[0]])[:, 1]).all()
     assert np.isnan(jax.jit(jax.grad(lambda w: answers(w)[1]))(weights[1]))
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("searching")
+def test_terms_that_cancel_under_a_trace_are_grounded(monkeypatch):
+    monkeypatch.setattr(pj.MarkovLogic, "_posed", POSED)
+    six, odds = {"person": 6}, [1, 10**6]
+
+    def total(weight):
+        return GRAPHS.with_weights(weight[None]).log_partition(six)
+
+    def edges(weight):
+        mln = GRAPHS.with_weights(weight[None])
+        found = mln.marginals(six)["F"]
+        return [found[True][0, 1], found.log_values[0, 1, 1], mln.query(six, "F(0,0)")[False]]
+
+    weights, (totals, means) = -np.log(odds) / 2, np.transpose([graphs(6, each) for each in odds])
+    assert_allclose(jax.jit(jax.vmap(total))(weights), totals, rtol=1e-6)
+    assert_allclose(jax.jit(jax.grad(lambda w: jax.vmap(total)(w).sum()))(weights), 2 * means, rtol=1e-5)
+    assert_allclose(jax.jit(edges)(weights[1]), [means[1] / 15, log(means[1] / 15), 1], rtol=1e-6)
+    # No network of this size can be planned, so the program has no use for the host.
+    assert "callback" not in jax.jit(lambda mln: mln.log_partition({"person": 2000})).lower(GRAPHS).as_text()
 
 
 @pytest.mark.usefixtures("searching")

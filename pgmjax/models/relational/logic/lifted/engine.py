@@ -1,16 +1,19 @@
 """The engine of Markov logic: it counts objects where that is possible and cheaper, and otherwise grounds."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, wraps
 from math import log2, prod
-from typing import TYPE_CHECKING, Any, TypeVar, final
+from typing import TYPE_CHECKING, Any, TypeVar, cast, final
 
 import jax
 import numpy as np
+from jax.tree_util import Partial
 
 from pgmjax.contraction.runner.memory import check_result_fits, in_bytes, memory_limit
-from pgmjax.core.arrays import Array, is_traced, namespace, traced_dtype
+from pgmjax.contraction.semiring import Values
+from pgmjax.core.arrays import Array, constant, is_traced, namespace, traced_dtype
 from pgmjax.core.errors import TooLarge, listing
+from pgmjax.core.labels import GAP
 from pgmjax.core.options import current_options
 from pgmjax.inference.engine import JointArrays, StateArrays
 from pgmjax.inference.plan_summary import PlanSummary
@@ -20,13 +23,14 @@ from pgmjax.models.relational.logic import limits
 from pgmjax.models.relational.logic.lifted import answers
 from pgmjax.models.relational.logic.lifted.census import LiftedQuestion
 from pgmjax.models.relational.logic.lifted.counts import over
-from pgmjax.models.relational.logic.lifted.signs import SignedTerms
+from pgmjax.models.relational.logic.lifted.signs import SignedTerms, redone
 from pgmjax.models.relational.template import PLANNED_SLOTS
 
 if TYPE_CHECKING:
     from pgmjax.models.relational.logic.model import MarkovLogic
 
 _T = TypeVar("_T")
+_Verb = TypeVar("_Verb", bound=Callable[..., Any])
 
 # The multiply-adds that take as long as one term of a sum in logarithms, and as planning a ground factor's slot.
 _TERM, _SLOT = 8, 2**14
@@ -36,18 +40,58 @@ _QUICK, _FEW_BYTES = 2**24, 2**24
 _WIDEST_GRID = 64
 
 
+def _or_on_the_host(verb: _Verb) -> _Verb:
+    """A trace hides whether signed terms cancel. If they do, the host asks again, and so grounds the question."""
+
+    @wraps(verb)
+    def answer(engine: "LiftedEngine", given: GivenWorlds, *asked: list[str]) -> Any:
+        def again(weights: Array, hard: Any, entries: dict[str, Array]) -> list[Array]:
+            soft = {name: each.holding(entries[name]) for name, each in given.soft.items()}
+            own = LiftedEngine(engine.template._with(weights=weights))
+            return jax.tree.leaves(_as_pytree(verb(own, given._replace(hard=hard, soft=soft), *asked)))
+
+        found = verb(engine, given, *asked)
+        arguments = engine._weights, given.hard, {name: each.entries for name, each in given.soft.items()}
+        if not engine.was_signed or not is_traced(jax.tree.map(constant, arguments)):
+            return found
+        # A callback keeps a program out of JAX's persistent cache, so there is none where it could not answer.
+        if not given.hard and engine.template.size(given.variables.skeleton).slots > PLANNED_SLOTS:
+            return found
+        valid = [((codes >= GAP) & (codes < 2)).all() for codes in given.hard.codes.values()]
+        valid += [(each.logs < np.inf).all() for each in given.soft.values()]
+        arrays, tree = jax.tree.flatten(_as_pytree(found))
+        exact = jax.tree.unflatten(tree, redone(again, arguments, arrays, jax.numpy.array(valid).all()))
+        return exact._replace(scope=found.scope) if isinstance(found, JointArrays) else exact
+
+    return cast(_Verb, answer)
+
+
+def _as_pytree(found: Any) -> Any:
+    """An answer whose leaves are all its arrays, with the logarithms that it would only find when asked."""
+    if isinstance(found, AttributeArrays):
+        return found._replace(in_logs=Partial(dict.get, {name: found.in_logs(name) for name in found.values}))
+    if isinstance(found, JointArrays):
+        logs = Values.log(found.table) if found.logs is None else found.logs()
+        return found._replace(scope=(), logs=Partial(jax.numpy.asarray, logs))
+    return found
+
+
 @final
 class LiftedEngine(GroundEngine):
     """The k best, and the best states of only some predicates, need the ground network."""
 
     template: "MarkovLogic"
+    # Whether it has counted with terms of both signs. An engine serves one call.
+    was_signed = False
 
+    @_or_on_the_host
     def log_partition(self, given: GivenWorlds) -> Array:
         def counted(question: LiftedQuestion) -> Array:
             return self._result(answers.log_total(self._weights, question), given)
 
         return self._either(given, counted, partial(super().log_partition, given))
 
+    @_or_on_the_host
     def log_prob(self, given: GivenWorlds) -> Array:
         weights, on_the_ground = self._weights, super().log_partition
 
@@ -65,6 +109,7 @@ class LiftedEngine(GroundEngine):
             return grounded()
         return self._either(gathered(given.variables, None), over_counted, grounded)
 
+    @_or_on_the_host
     def joint(self, given: GivenWorlds, asked: list[str]) -> JointArrays:
         def counted(question: LiftedQuestion) -> JointArrays:
             total, both = [self._result(each, given) for each in answers.joint(self._weights, question)]
@@ -72,6 +117,7 @@ class LiftedEngine(GroundEngine):
 
         return self._either(given, counted, partial(super().joint, given, asked), atoms=asked)
 
+    @_or_on_the_host
     def marginals(self, given: GivenWorlds, asked: list[str]) -> AttributeArrays:
         def counted(question: LiftedQuestion) -> AttributeArrays:
             check_result_fits(8 * prod(given.worlds) * sum(given.variables.counts[name] for name in asked))
@@ -195,9 +241,12 @@ class LiftedEngine(GroundEngine):
             if question is None:
                 return grounded()
             try:
-                return counted(question)
+                found = counted(question)
             except SignedTerms as error:
                 reason = str(error)
+            else:
+                self.was_signed |= question.census.graph.signed
+                return found
         return self._grounded(given, grounded, reason)
 
     def _grounded(self, given: GivenWorlds, grounded: Callable[[], _T], reason: str) -> _T:

@@ -5,12 +5,17 @@ cells are negative, and each vector of counts has a sign. The terms of each sign
 If those sums P and N have a relative error of e, that of P - N is at most e (P + N) / (P - N). We bound this factor.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from pgmjax.core.arrays import Array, constant, is_traced, namespace, nan_unless
+from pgmjax.contraction.recurrence import unless_any
+from pgmjax.contraction.runner.sealed import of_traced
+from pgmjax.contraction.runner.tracing import concretely, for_host
+from pgmjax.core.arrays import Array, constant, is_traced, namespace, nan_unless, zeros_mapped_as
 from pgmjax.core.errors import TooLarge
 
 # The most that a subtraction may multiply the rounding error by.
@@ -39,7 +44,7 @@ def difference(positive: Array, negative: Array) -> Array:
 
 
 def check_digits(answer: Any) -> None:
-    """Refuse an answer in which a `difference` passed the bound. Under `jit` or `vmap` the NaN has to say so."""
+    """Refuse an answer in which a `difference` passed the bound. Under `jit` or `vmap` that is left to `redone`."""
     # Differentiation alone hides no values.
     values = list(map(constant, jax.tree.leaves(answer)))
     if not is_traced(values) and any(np.isnan(each).any() for each in values):
@@ -47,3 +52,35 @@ def check_digits(answer: Any) -> None:
             f"its terms cancel to less than 1 part in {_MAX_CONDITION:,} here, "
             "as they do if witnesses are rare or impossible"
         )
+
+
+def redone(
+    function: Callable[..., list[Array]], arguments: Any, found: list[Array], valid: Array
+) -> list[Array]:
+    """What a function `found` under a trace; or, if `valid` arguments gave a NaN, what it gives on the host."""
+    function, arrays = of_traced(function, arguments)
+    found, settings = list(map(constant, found)), for_host()
+    failed = valid & jnp.stack([jnp.isnan(each).any() for each in found]).any()
+
+    shapes = [each.shape for each in found]
+
+    # The derivatives are found again, from arrays that are held if it failed. Else 0 times NaN would reach them.
+    @jax.custom_jvp
+    def moving(found: list[Array], *arrays: Array) -> list[Array]:
+        return [each + zeros_mapped_as(each, arrays) for each in found]
+
+    moving.defjvp(
+        lambda primals, tangents: (moving(*primals), jax.jvp(function, primals[1:], tangents[1:])[1])
+    )
+    found = moving(found, *[jnp.where(failed, constant(each), each) for each in arrays])
+
+    def on_host(failed: Array, *arrays: Array) -> list[Array]:
+        # In a `vmap`, the rows that did not fail come here too.
+        own = function(*arrays) if failed else map(np.zeros, shapes)
+        return [each.reshape(shape) for each, shape in zip(own, shapes)]
+
+    def redo() -> list[Array]:
+        exact = concretely(on_host, found, settings, failed, *arrays)
+        return [jnp.where(failed, new, old) for new, old in zip(exact, found)]
+
+    return unless_any(failed, found, redo)  # type: ignore[no-any-return]
