@@ -17,7 +17,6 @@ from pgmjax.core.errors import EvidenceError, ImpossibleEvidence, ModelError, Un
 from pgmjax.core.labels import GAP
 from pgmjax.core.names import Name, Names
 from pgmjax.core.parameters import keyed
-from pgmjax.factors.cpd import ContinuousCPD
 from pgmjax.inference.evidence import Evidence, likelihood_arguments, without_row_warnings
 
 if TYPE_CHECKING:
@@ -253,11 +252,8 @@ def _gaussian_information(case: _Case, target: Name, tests: list[Name]) -> tuple
     model = case.model
     others = [name for name in model.states if name not in case.codes]
     asked = {target, *tests}
-    others += [
-        f.child
-        for f in model.factors
-        if isinstance(f, ContinuousCPD) and not f._is_linear and f.child in asked
-    ]
+    cpds = getattr(model, "cpds", {})
+    others += [name for name, cpd in cpds.items() if name in asked and cpd.continuous and not cpd.as_linear()]
     if others:
         raise EvidenceError(
             f"what a test says of {target} has a closed form only where all that is unobserved is Gaussian, and "

@@ -231,7 +231,7 @@ def _check_directed(product: Product) -> None:
 def _parameter_arrays(product: Product, block: int) -> list[_ParameterArray]:
     """The parameters of one CPD of a validated product."""
     cpd: Any = product.blocks[block].factor(0, product.domain)
-    if (rows := cpd._labelled_rows()) is not None:
+    if (rows := cpd.as_labelled_rows()) is not None:
         return [
             _ParameterArray(block, rows.key, "rows", rows.places, rows.values, rows.states, rows.contexts)
         ]

@@ -34,6 +34,7 @@ from pgmjax.factors.cpd import (
     Measurements,
     Sample,
     Weighted,
+    kinds_of,
     log_likelihoods,
     mixed_moments,
 )
@@ -102,7 +103,7 @@ class MixtureCPD(Composite):
     """
 
     _leaves, _static = ("probs", "components"), _NAMES
-    _exact_update = False
+    update_is_exact = False
     probs: Array
 
     def __init__(self, probs: TableLike, components: CPD | Gaussian) -> None:
@@ -168,11 +169,11 @@ class MixtureCPD(Composite):
         inner = self.components.updated(Weighted(values, shares.reshape(len(values), -1)), self._guide(guide))
         return self._with(probs=probs, components=inner, checked=True)
 
-    def _fitted_leaves(self) -> list[Array]:
-        return [self.probs, *self.components._fitted_leaves()]
+    def fit_arrays(self) -> tuple[list[Array], list[Kind]]:
+        return [self.probs, *self.components.fit_arrays()[0]], kinds_of(self)
 
-    def _frozen(self, held: Any) -> Any:
-        return self.components._frozen(held)
+    def frozen_in_full(self, held: Any) -> Any:
+        return self.components.frozen_in_full(held)
 
     def _joint(self, values: Array) -> Array:
         """ln P(component, values), as (rows, joint states, components)."""
@@ -291,6 +292,7 @@ class IndependentCPD(Composite):
 
 def selected(cpds: Sequence[ContinuousCPD], discrete: Sequence[Name], picks: Array, purpose: str) -> Any:
     """One CPD with these parents. `picks` has an axis for each, and numbers the states of `cpds`, end to end."""
+    cpds = [cpd.as_linear() or cpd for cpd in cpds]
     forms: list[Any] = [cpd.by_state() for cpd in cpds]
     if None in forms and all(cpd.parents == cpd.discrete for cpd in cpds):
         return Selection(cpds, Names(discrete), picks)

@@ -19,7 +19,9 @@ from pgmjax.core.parameters import Axis, Tagged, labelled_rows, point, scalar
 if TYPE_CHECKING:
     import pandas as pd
 
+    from pgmjax.factors.gaussian.linear_gaussian import LinearGaussian
     from pgmjax.factors.tables.factor import Factor
+    from pgmjax.factors.tables.table_cpd import TableCPD
 
 
 # Any finite numbers; those not negative; probabilities, each on its own; or distributions along the last axis.
@@ -122,16 +124,9 @@ class CPD(Module):
 
     # Those of its variables that are continuous. The child is last among those of its own kind.
     continuous: Names = Names()
-    # Whether one call of `updated` reaches the maximum.
-    _exact_update = True
-    # Whether it sums to 1 over its child, as every factor of a directed model must.
-    _is_normalised = True
-    # Whether the child is `intercept + weights · parents` with Gaussian noise of `std`, and so can be integrated.
-    _is_linear = False
-    # Whether it is lowered to a chain that folds in one parent at a time.
+    # Whether one update reaches the maximum, so that complete data need no second one.
+    update_is_exact = True
     _is_folded = False
-    # Whether its model decides which parents are continuous. `_on_measurements` then gives its form for those.
-    _takes_either_kind = False
 
     def __init__(self, *arguments: object, **named: object) -> None:
         raise ModelError(f"{type(self).__name__} must be a subclass of pj.DiscreteCPD or of pj.DensityCPD")
@@ -152,9 +147,21 @@ class CPD(Module):
         """The CPD with parameters that an optimiser has moved, as its constructor would have kept them."""
         return self
 
+    def as_table(self) -> "TableCPD | None":
+        """Its table, if that is what defines it. Engines then sum it out, stack it and count it as a table."""
+        return None
+
+    def as_linear(self) -> "LinearGaussian | None":
+        """The `LinearGaussian` that it equals, if there is one. Engines can then integrate over its variables."""
+        return None
+
     def tabulated(self) -> Any:
-        """What an E-step takes in its place: its table if it is defined by one, and otherwise itself."""
-        return self
+        """The same as `standard_form`."""
+        return standard_form(self)
+
+    @property
+    def _is_linear(self) -> bool:
+        return self.as_linear() is not None
 
     def has_update(self, guide: Guide) -> bool:
         """Whether `updated` can fit it. If not, a fit climbs the gradient of `expected_log_prob`."""
@@ -172,33 +179,21 @@ class CPD(Module):
         """The objective of the M-step, as JAX can differentiate it."""
         raise NotImplementedError
 
-    def _fitted_leaves(self) -> list[Array]:
-        """The leaves in the shapes that their masks in `frozen=` have."""
-        return jax.tree.leaves(self)
+    def fit_arrays(self) -> tuple[list[Array], list[Kind]]:
+        """The leaves as a fit sees them, in the shapes of their masks in `frozen=`, and the kind of each."""
+        return jax.tree.leaves(self), kinds_of(self)
 
-    def _numbers(self) -> tuple[list[Array], list[Kind]]:
-        """The concrete leaves and their kinds, with any probabilities as values and not as logarithms."""
-        return [np.asarray(leaf) for leaf in jax.tree.leaves(self)], kinds_of(self)
+    def with_fit_arrays(self, arrays: list[Array]) -> Self:
+        """The CPD that has these `fit_arrays`."""
+        return jax.tree.unflatten(jax.tree.structure(self), arrays)  # type: ignore[no-any-return]
 
-    def _with_numbers(self, numbers: list[Array]) -> Self:
-        """The CPD that has these `_numbers`."""
-        return jax.tree.unflatten(jax.tree.structure(self), numbers)  # type: ignore[no-any-return]
-
-    def _on_measurements(self, states: Domain) -> "ContinuousCPD":
-        """The CPD in a model whose only discrete variables are those of `states`."""
-        raise ModelError(f"{self.title()} takes no continuous parents")
-
-    def _named_anew(self, names: Mapping[Name, Name]) -> Self:
-        """`with_names` for an edit, after which nothing goes by the old names."""
-        return self.with_names(names)
-
-    def _relabelled(self, old: Domain, new: Domain) -> Self:
-        """One with continuous variables, once its model's states have other labels. Most know only their positions."""
-        return self
-
-    def _frozen(self, held: Any) -> Any:
+    def frozen_in_full(self, held: Any) -> Any:
         """What `frozen=` says of this CPD, with any shorthand of its own written out."""
         return held
+
+    def relabelled(self, old: Domain, new: Domain) -> Self:
+        """The CPD once its model's states have other labels, state for state."""
+        return self
 
 
 class LabelledRows(NamedTuple):
@@ -236,11 +231,14 @@ class Conditional(CPD):
         """The columns of data that hold the child."""
         return Names([self.child])
 
+    def relabelled(self: Any, old: Domain, new: Domain) -> Any:
+        return self.renamed(new.subset(new.numbered(self.scope)))
+
     def _check_concrete(self: Any) -> None:
         if is_traced(self.parameters):
             raise ModelError(f"{self.title()} is traced, so no structure can be read from its numbers")
 
-    def _labelled_rows(self) -> LabelledRows | None:
+    def as_labelled_rows(self) -> LabelledRows | None:
         """Its parameters as rows of the child's probabilities, if that is what they are."""
         return None
 
@@ -248,7 +246,7 @@ class Conditional(CPD):
 class ContinuousCPD(CPD, Tagged):
     """A CPD that, once its continuous variables have values, is a log-table over its discrete ones.
 
-    That table is all that exact inference needs of it. Only a `LinearGaussian` can also be integrated.
+    That table is all that exact inference needs of it. Only one that has `as_linear` can be integrated.
     Any other continuous child must be a leaf, which a gap makes barren; and a discrete child needs its
     continuous parents observed. A child that is a vector is not among `continuous`, which are its components.
     """
@@ -417,9 +415,6 @@ class ContinuousCPD(CPD, Tagged):
         """What pseudo-counts add to the objective of a fit."""
         raise ModelError(f"{self.title()} takes no pseudo-counts")
 
-    def _on_measurements(self, states: Domain) -> "ContinuousCPD":
-        return self
-
     def _name(self, child: Name, discrete: Names, continuous: Names) -> None:
         if isinstance(child, list | set):
             raise ModelError(f"a CPD has one child, not {child!r}")
@@ -435,8 +430,21 @@ def kinds_of(cpd: Any) -> list[Kind]:
 
 def free_count(cpd: CPD) -> int:
     """The entries of a CPD's leaves, less one for each row that sums to 1."""
-    shapes = zip(map(np.shape, cpd._fitted_leaves()), cpd.leaf_kinds())
-    return sum(prod(shape) - prod(shape[:-1]) * (kind == "rows") for shape, (_, kind) in shapes)
+    arrays, kinds = cpd.fit_arrays()
+    return sum(np.size(a) - prod(np.shape(a)[:-1]) * (kind == "rows") for a, kind in zip(arrays, kinds))
+
+
+def standard_form(cpd: CPD) -> Any:
+    """What an engine takes in a CPD's place: its table or its linear Gaussian, or else the CPD itself."""
+    return cpd.as_table() or cpd.as_linear() or cpd
+
+
+def on_measurements(cpd: Any, states: Domain) -> Any:
+    """A CPD that has continuous variables as a `ContinuousCPD`, in a model whose discrete ones are `states`.
+
+    A CPD that leaves the kinds of its parents to its model has a method `with_continuous_parents` for this.
+    """
+    return cpd if cpd.continuous else cpd.with_continuous_parents(states)
 
 
 def log_likelihoods(cpd: ContinuousCPD, values: Array) -> Array:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial, wraps
 from math import prod
 from typing import Any, ClassVar, Self
@@ -31,11 +31,14 @@ from pgmjax.core.docstrings import documented
 from pgmjax.core.errors import EvidenceError, ModelError, listing, suggestion
 from pgmjax.core.labels import Domain, States
 from pgmjax.core.names import Name, Names, as_scope
-from pgmjax.factors.compact.base import CompactCPD, ProbabilityRows
+from pgmjax.factors.compact.base import CompactCPD, Lowering, ProbabilityRows
+from pgmjax.factors.compact.chain import ChainOfTables
 from pgmjax.factors.compact.labelled import Signature, checked, family, is_valid
 from pgmjax.factors.cpd import CPD, STAND_IN, ContinuousCPD, Guide, Kind, Measurements, free_count
 from pgmjax.factors.families.functions import key_bits, randomness
+from pgmjax.factors.gaussian.linear_gaussian import LinearGaussian
 from pgmjax.factors.tables.checks import check_tables_fit
+from pgmjax.factors.tables.table_cpd import TableCPD
 
 # The classes that a file may name.
 REGISTERED: dict[str, type["CustomCPD"]] = {}
@@ -51,7 +54,9 @@ class CustomCPD(CPD):
     """What both kinds share. Each annotated field is a parameter, unless it is static."""
 
     constraints: ClassVar[Mapping[str, str]] = {}
-    _exact_update = False
+    # The methods of which a subclass needs one. If it has both, the first counts.
+    _DEFINITIONS: ClassVar[tuple[str, str]]
+    update_is_exact = False
     # The static fields, and the default of each field that has one.
     _settings: ClassVar[tuple[str, ...]] = ()
     _defaults: ClassVar[dict[str, Callable[[], Any]]] = {}
@@ -181,8 +186,14 @@ class CustomCPD(CPD):
         raise NotImplementedError
 
     def has_update(self, guide: Guide) -> bool:
-        # A user's update knows nothing of masks.
-        return hasattr(self, "update") and not any(mask.any() for mask in guide.frozen.values())
+        # A user's update knows nothing of masks, and takes the statistics of a table or of observed values.
+        is_held = any(mask.any() for mask in guide.frozen.values())
+        return hasattr(self, "update") and not (is_held or self._is_structured)
+
+    @property
+    def _is_structured(self) -> bool:
+        """Whether it is defined by a `chain` or a `linear_gaussian`, and not by a table or a density."""
+        return not hasattr(self, self._DEFINITIONS[0])
 
     def _own_update(self, *statistics: Array) -> dict[str, Any]:
         """The parameters that the user's `update` gives."""
@@ -211,24 +222,23 @@ class CustomCPD(CPD):
                 lambda each: np.array(each, float)[:count] if rows else np.array(each, float), found
             )
 
-    def _shape(self, name: str, *examples: Array) -> tuple[int, ...]:
-        """The shape of what the one required method gives."""
-        if not hasattr(self, name):
-            raise ModelError(f"{type(self).__name__} needs a method {name}")
+    def _outline(self, function: Callable[..., Any], *examples: Array) -> Any:
+        """The shapes of `function(cpd, *examples)`, which calls the method that defines the CPD."""
+        if not hasattr(self, name := self._DEFINITIONS[self._is_structured]):
+            raise ModelError(f"{type(self).__name__} needs a method {' or '.join(self._DEFINITIONS)}")
         fields = {name: getattr(self, name) for name in self._leaves}
         settings = {name: getattr(self, name) for name in self._settings}
         try:
-            shape: tuple[int, ...] = jax.eval_shape(
-                lambda fields, *x: jnp.asarray(getattr(self._of(**fields, **settings), name)(*x)),
+            return jax.eval_shape(
+                lambda fields, *x: function(self._of(**fields, **settings), *x),
                 jax.tree.map(unshared, fields),
                 *examples,
-            ).shape
+            )
         except (TypeError, ValueError, IndexError) as error:
             cause = str(error).partition("\n")[0]
             raise ModelError(
                 f"{type(self).__name__}.{name} fails. Write it with jax.numpy. ({cause})"
             ) from error
-        return shape
 
 
 def _completing(cls: type, constructor: Callable[..., None]) -> Callable[..., None]:
@@ -264,6 +274,7 @@ class DiscreteCPD(CustomCPD, CompactCPD):
 
     A subclass has annotated fields, and a method `log_table(self)` in `jax.numpy`, whose result has an axis for each
     parent and the child last. Its rows are normalised for you. An optional `update(self, counts)` is its M-step.
+    For a child of many parents, a method `chain(self)` may take the place of `log_table`: see "Extending pgmjax".
 
     A field is a parameter, unless it is annotated `int`, `str` or `bool`. The class attribute `constraints` maps
     parameters to `"positive"`, `"probability"` or `"simplex"`. `class Mine(pj.DiscreteCPD, saved_as="mine")`
@@ -283,24 +294,39 @@ class DiscreteCPD(CustomCPD, CompactCPD):
     """
 
     _leaves: ClassVar[tuple[str, ...]] = ()  # type: ignore[assignment]
+    _DEFINITIONS = "log_table", "chain"
 
     def _place(self, child: Any, parents: Any, states: Any) -> None:
-        domain, sizes = family(child, parents, states), self._shape("log_table")
-        if len(sizes) != len(domain) or 0 in sizes:
-            raise ModelError(
-                f"the CPD of {child}: log_table must have an axis for each of {listing(domain.names)}, "
-                f"but has shape {sizes}"
-            )
+        domain = family(child, parents, states)
+        sizes = self._chain_sizes(domain) if self._is_structured else self._table_sizes(domain)
         for name, mine, size in zip(domain.names, domain.sizes, sizes):
             if mine and mine != size:
                 raise ModelError(f"{name} has {mine} states, but the CPD of {child} is for {size}")
-        check_tables_fit(f"the CPD of {child}", 2 * prod(sizes), domain.names, "Give it fewer parents.")
         settings = tuple([(name, getattr(self, name)) for name in self._settings])
         self.__dict__["signature"] = Signature(domain, sizes, settings)
         if all(domain.labels):
             self.__dict__.update(self.bound(domain.labels).__dict__)
         # A table that is not valid is refused now, and not at the first question.
-        self._logs()
+        self.distributions()
+
+    def _table_sizes(self, domain: Domain) -> tuple[int, ...]:
+        title, sizes = f"the CPD of {domain.names[-1]}", tuple(self._outline(_log_table).shape)
+        if len(sizes) != len(domain) or 0 in sizes:
+            raise ModelError(
+                f"{title}: log_table must have an axis for each of {listing(domain.names)}, but has shape {sizes}"
+            )
+        check_tables_fit(title, 2 * prod(sizes), domain.names, "Give it fewer parents.")
+        return sizes
+
+    def _chain_sizes(self, domain: Domain) -> tuple[int, ...]:
+        title, chain = f"the CPD of {domain.names[-1]}", self._outline(_chain)
+        if (sizes := chain.sizes) is None or len(sizes) != len(domain) or 0 in sizes:
+            raise ModelError(
+                f"{title}: chain must give a start of shape (k,), a step of shape (states, k, k) for each of its "
+                f"{len(domain) - 1} parents, and an end of shape (k, states)"
+            )
+        check_tables_fit(f"the chain of {title}", 2 * chain.entries, domain.names, "")
+        return tuple(sizes)
 
     def _arguments(self) -> tuple[Any, Any, Any]:
         bound = self.signature.axes is not None
@@ -330,10 +356,18 @@ class DiscreteCPD(CustomCPD, CompactCPD):
     def settled(self) -> Self:
         return self.of(self.signature, self._checked_fields(self.title()), True)
 
-    def tabulated(self) -> Any:
-        return self.to_table()
+    def as_table(self) -> TableCPD | None:
+        if self._is_structured:
+            return None
+        return self.to_table() if is_traced(self) else self._concrete_table
+
+    @lazy
+    def _concrete_table(self) -> TableCPD:
+        return self.to_table().settled()
 
     def distributions(self) -> list[Array]:
+        if self._is_structured:
+            return jax.tree.leaves(self._links())
         return [namespace(logs := self._logs()).exp(logs)]
 
     def updated(self, statistics: Array, guide: Guide) -> Self:
@@ -349,10 +383,27 @@ class DiscreteCPD(CustomCPD, CompactCPD):
             raise ModelError(f"{self.title()}: row {row} of log_table holds NaN or inf, or is all -inf")
         return logs
 
-    def _layout(self, axes: Domain) -> None:
-        return None
+    def _links(self) -> ChainOfTables:
+        chain: ChainOfTables = self._run(_chain)
+        if not is_traced(chain) and any(np.isnan(table).any() for table in jax.tree.leaves(chain)):
+            raise ModelError(
+                f"{self.title()}: a row of its chain is all 0, or holds a weight that is negative, NaN or inf"
+            )
+        return chain
+
+    def _layout(self, axes: Domain) -> float:
+        """How many entries its chain has."""
+        return self._outline(_chain).entries if self._is_structured else np.inf
+
+    def _network_entries(self) -> float:
+        return float(self.signature.layout)
+
+    def _network(self, lowering: Lowering, indices: Sequence[int]) -> None:
+        self._links().lower(lowering, indices)
 
     def _rows(self, codes: Array) -> ProbabilityRows:
+        if self._is_structured:
+            return self._links().rows(codes)
         logs = self._logs()
         xp = namespace(logs, codes)
         rows = xp.asarray(logs)[tuple(codes)]
@@ -362,8 +413,16 @@ class DiscreteCPD(CustomCPD, CompactCPD):
         return free_count(self)
 
 
+def _chain(cpd: Any) -> ChainOfTables:
+    return ChainOfTables.normalised(*cpd.chain())
+
+
+def _log_table(cpd: Any) -> Array:
+    return jnp.asarray(cpd.log_table())
+
+
 def _normalised_table(cpd: Any) -> Array:
-    logs = jnp.asarray(cpd.log_table())
+    logs = _log_table(cpd)
     logs = logs.astype(jnp.result_type(logs, float))
     return logs - log_sum_exp(logs, -1)[..., None]
 
@@ -380,6 +439,9 @@ class DensityCPD(CustomCPD, ContinuousCPD):
     - `modes(self)` gives the most probable value in each state;
     - `update(self, values, weights)` is the M-step, which makes `fit` quicker.
 
+    A method `linear_gaussian(self)`, which gives (intercept, weights, std), may take the place of all of those. The
+    last parents, one for each weight, are then continuous, and the child may have children.
+
     Args:
         child: The name of the numeric variable. A list of names makes `x` a vector, which only an HMM can emit.
         **fields: The value of each field, by name.
@@ -394,12 +456,15 @@ class DensityCPD(CustomCPD, ContinuousCPD):
     """
 
     _leaves, _static = (), ("child", "discrete", "continuous", "_sizes")
+    _DEFINITIONS = "log_density", "linear_gaussian"
 
     def _place(self, child: Any, parents: Any, states: Any) -> None:
         self._name(*named_child(child, parents))
         if states is not None:
             raise ModelError(f"{self.title()} takes no states=: give those to its model")
-        sizes = self._shape("log_density", np.zeros(len(self.continuous) if self.is_vector else ()))
+        if self._is_structured:
+            return self._place_line()
+        sizes = self._outline(_log_density, np.zeros(len(self.continuous) if self.is_vector else ())).shape
         if len(sizes) != len(self.discrete) or 0 in sizes:
             raise ModelError(
                 f"{self.title()}: log_density of one value must have an axis for each of its "
@@ -407,14 +472,62 @@ class DensityCPD(CustomCPD, ContinuousCPD):
             )
         self.__dict__["_sizes"] = sizes
 
+    def _place_line(self) -> None:
+        parents, shape = self.discrete, self._outline(_line)[1].shape
+        if self.is_vector or not shape or shape[-1] > len(parents):
+            raise ModelError(
+                f"{self.title()}: linear_gaussian is for one number, and its weights need a last axis with one for "
+                f"each continuous parent, but have shape {shape} for the parents ({listing(parents)})"
+            )
+        first = len(parents) - shape[-1]
+        self._name(self.child, Names(parents[:first]), Names([*parents[first:], self.child]))
+        self.__dict__["_sizes"] = self._as_line().sizes
+
     def _arguments(self) -> tuple[Any, Any, Any]:
-        return list(self.continuous) if self.is_vector else self.child, self.discrete, None
+        return list(self.continuous) if self.is_vector else self.child, self.parents, None
+
+    @property
+    def is_gaussian(self) -> bool:  # type: ignore[override]
+        return self._is_structured
+
+    def as_linear(self) -> LinearGaussian | None:
+        return self._as_line() if self._is_structured else None
+
+    def _as_line(self) -> LinearGaussian:
+        intercept, weights, std = (
+            self._run(_line) if is_traced(self.named_parameters()) else self._concrete_line
+        )
+        parents = self.continuous[:-1]
+        return LinearGaussian(
+            self.child, parents, intercept=intercept, weights=weights, std=std, discrete=self.discrete
+        )
+
+    @lazy
+    def _concrete_line(self) -> Any:
+        return self.settled()._run(_line)
+
+    def conditioned(self, values: Array) -> tuple[Array, Array]:
+        return self._as_line().conditioned(values)
+
+    def filled(self, codes: Array, values: Array, states: tuple[States, ...], seed: Any) -> Array:
+        line = self.as_linear()
+        return (line.filled if line else super().filled)(codes, values, states, seed)
+
+    def summary(self, statistics: Measurements) -> Any:
+        line = self.as_linear()
+        return line.summary(statistics) if line else super().summary(statistics)
+
+    def expected_log_prob(self, summary: Any) -> Array:
+        line = self.as_linear()
+        return line.expected_log_prob(summary) if line else super().expected_log_prob(summary)
 
     def validated(self) -> Self:
         return self._with(**self._checked_fields(self.title()), checked=True)
 
     def log_table(self, values: Array, states: tuple[States, ...]) -> Array:
         check_result_fits(4 * len(values) * prod(self.sizes))
+        if line := self.as_linear():
+            return line.log_table(values, states)
         logs = self.settled()._run(_log_density, values if self.is_vector else values[:, 0])
         if not is_traced(logs):
             wrong = ~(logs < np.inf).reshape(len(values), prod(self.sizes)).all(1)
@@ -427,7 +540,7 @@ class DensityCPD(CustomCPD, ContinuousCPD):
 
     def likelihoods(self, values: Array, states: tuple[States, ...]) -> tuple[Array, Array | None]:
         logs, gaps = super().likelihoods(values, states)[0], values != values
-        partial = gaps.any(1) & ~gaps.all(1)
+        partial = gaps.any(1) & ~gaps.all(1) & self.is_vector
         if is_traced(partial):
             return nan_where(partial[:, None], logs), None
         if partial.any():
@@ -452,7 +565,7 @@ class DensityCPD(CustomCPD, ContinuousCPD):
 
     def state_moments(self, values: Array) -> tuple[Array, Array] | None:
         if not hasattr(self, "moments"):
-            return None
+            return super().state_moments(values)
         shape = 1, prod(self.sizes), len(self.continuous)
         mean, var = (self._shaped("moments", each, self.sizes).reshape(shape) for each in self._run(_moments))
         return mean, var
@@ -484,6 +597,11 @@ def named_child(child: Any, parents: Any) -> tuple[Name, Names, Names]:
 
 def _log_density(cpd: Any, x: Array) -> Array:
     return jnp.asarray(cpd.log_density(x))
+
+
+def _line(cpd: Any) -> tuple[Array, ...]:
+    intercept, weights, std = map(jnp.asarray, cpd.linear_gaussian())
+    return intercept, weights, std
 
 
 def _sample(cpd: Any, bits: Array, codes: Array) -> Array:

@@ -11,7 +11,6 @@ import networkx as nx
 
 from pgmjax.core.errors import FormatError
 from pgmjax.core.names import Name
-from pgmjax.factors.cpd import ContinuousCPD
 from pgmjax.factors.gaussian.linear_gaussian import LinearGaussian
 from pgmjax.models.annotations import Annotation, is_coordinate
 from pgmjax.models.networks import BayesianNetwork
@@ -139,10 +138,10 @@ def identifiers(
 def linear_gaussians(network: BayesianNetwork, form: str) -> dict[Name, LinearGaussian]:
     """The CPDs of the continuous variables, provided that no other CPD has such a variable in it."""
     found = {}
-    for cpd in network.factors if network.continuous else ():
-        if type(cpd) is LinearGaussian:
-            found[cpd.child] = cpd.validated()
-        elif isinstance(cpd, ContinuousCPD) or any(name not in network.states for name in cpd.scope):
+    for cpd in network.cpds.values() if network.continuous else ():
+        if line := cpd.as_linear():
+            found[cpd.child] = line.validated()
+        elif any(name not in network.states for name in cpd.scope):
             raise FormatError(
                 f"{cpd.title()} is a {type(cpd).__name__} with a continuous variable, and of those {form} "
                 "holds only a LinearGaussian. Save the network as .json."

@@ -15,7 +15,7 @@ from pgmjax.core.errors import ModelError
 from pgmjax.core.labels import Domain
 from pgmjax.core.names import Name
 from pgmjax.factors.compact.labelled import Kind
-from pgmjax.factors.cpd import ContinuousCPD, Sample, Weighted
+from pgmjax.factors.cpd import ContinuousCPD, Sample, Weighted, standard_form
 from pgmjax.factors.tables.table_cpd import from_counts
 from pgmjax.learning.em import GROWING, SHARES, EMProblem, Parameters, fit_by_em
 from pgmjax.learning.gradient import EXTREME, Coordinates
@@ -86,7 +86,7 @@ class CPDProblem(EMProblem):
     def tabulated(self, cpds: Parameters) -> Any:
         """The model that an E-step runs on."""
         tables = {key: cpds[key].to_table() for key in self.counted if not self.updates[key].from_statistics}
-        return self.model({key: cpd.tabulated() for key, cpd in (cpds | tables).items()})
+        return self.model({key: standard_form(cpd) for key, cpd in (cpds | tables).items()})
 
     def pooled(self, parts: list[Any]) -> Any:
         return {key: _joined([part[key] for part in parts]) for key in self.counted}
@@ -119,10 +119,11 @@ class CPDProblem(EMProblem):
             for key in self.unsettled:
                 if after[key].continuous:
                     continue
-                (olds, kinds), news = before[key]._numbers(), after[key]._numbers()[0]
+                (olds, kinds), news = before[key].fit_arrays(), after[key].fit_arrays()[0]
+                olds, news = (list(map(np.asarray, each)) for each in (olds, news))
                 raised = [_raised(old, new, kind, share) for old, new, kind in zip(olds, news, kinds)]
                 if any(each is not new for each, new in zip(raised, news)):
-                    moved[key] = after[key]._with_numbers(raised)
+                    moved[key] = after[key].with_fit_arrays(raised)
             if not moved:
                 return
             yield after | moved
@@ -186,20 +187,21 @@ def _moderated(start: Any, fitted: Any, update: Any) -> Any:
     """A discrete CPD's start without its extremes, or None if it has none. What did not move may be frozen."""
     if start.continuous:
         return None
-    (before, kinds), after = start._numbers(), fitted._numbers()[0]
+    (before, kinds), after = start.fit_arrays(), fitted.fit_arrays()[0]
     frozen = list(map(np.equal, before, after))
     if isinstance(update, TableUpdate):
         # An entry that rounds to 1 stays so while the rest of its row moves, and must make room for them.
         frozen = [frozen[0].all(-1, keepdims=True) | (frozen[0] & update.frozen)]
     found = Coordinates(before, kinds, frozen).moderated()
-    return None if found is None else start._with_numbers(found)
+    return None if found is None else start.with_fit_arrays(found)
 
 
 def _is_stuck(start: Any, fitted: Any) -> bool:
     """Whether a CPD with continuous variables may have started on a plateau, and stayed there."""
-    if start._is_linear:
+    if line := start.as_linear():
         moved = any(map(np.any, map(np.not_equal, jax.tree.leaves(start), jax.tree.leaves(fitted))))
-        still = (fitted.var < start.var * _STILL) & (start.var < fitted.var * _STILL)
+        before, after = line.var, fitted.as_linear().var
+        still = (after < before * _STILL) & (before < after * _STILL)
         return bool(len(start.continuous) > 1 and moved and still.any())
     leaves = (
         zip(jax.tree.leaves(start), jax.tree.leaves(fitted), start.leaf_kinds()) if start.continuous else ()
@@ -330,7 +332,7 @@ def _sample(cpd: ContinuousCPD, columns: dict[Name, Array], rows: Rows) -> Sampl
             np.column_stack([columns[n] for n in cpd.continuous]),
         )
     ]
-    if not cpd._is_linear:
+    if not cpd.as_linear():
         (cases, weights), count = rows.only(cpd.continuous), prod(cpd.sizes)
         weights = weights * (_BLIND * _DRAWS / weights.sum() / count)
         parts += [(np.full(len(weights), state), weights, cases.values) for state in range(count)]
@@ -360,8 +362,8 @@ def _completed(
                 projection / (projection.std() or 1) + generator.standard_normal(_DRAWS)
             ) / 2**0.5
             # A root keeps its CPD, so its values must be on that one's scale.
-            if (cpd := cpds.get(name)) is not None and cpd._is_linear and len(cpd.continuous) == 1:
-                columns[name] = np.mean(cpd.intercept) + np.mean(cpd.std) * columns[name]
+            if name in cpds and (line := cpds[name].as_linear()) and len(line.continuous) == 1:
+                columns[name] = np.mean(line.intercept) + np.mean(line.std) * columns[name]
     return columns
 
 

@@ -244,7 +244,7 @@ def of_mixed(joint: Joint, given: Evidence, rows: Rows, cpds: Sequence[Continuou
     variables, (values, fixed, _) = joint.variables, given.observed
     measured, integrated = list[ContinuousCPD](), list[ContinuousCPD]()
     for cpd in cpds:
-        is_open = cpd._is_linear and not fixed[_expected_columns(joint, cpd)].all()
+        is_open = cpd.as_linear() and not fixed[_expected_columns(joint, cpd)].all()
         (integrated if is_open else measured).append(cpd)
     uncertain = {cpd.child: _uncertain(joint, given, cpd) for cpd in cpds}
     posteriors = discrete.posteriors(scopes) if any(scopes := [uncertain[c.child] for c in measured]) else {}

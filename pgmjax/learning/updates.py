@@ -1,7 +1,7 @@
 """Each CPD's part in a fit: which of its parameters are free, its prior, and its M-step.
 
 `updates_for` gives each CPD an update. Whatever its kind, `update(cpd, statistics)` gives a better CPD, and which
-of its rows had no cases. The statistics are those that an E-step finds for `cpd.tabulated()`.
+of its rows had no cases. The statistics are those that an E-step finds for `standard_form(cpd)`.
 """
 
 from collections.abc import Callable, Mapping
@@ -17,7 +17,7 @@ from pgmjax.core.cases import Cases
 from pgmjax.core.errors import ModelError
 from pgmjax.core.labels import Domain
 from pgmjax.core.names import Name
-from pgmjax.factors.cpd import CPD, Guide, kinds_of
+from pgmjax.factors.cpd import CPD, Guide, kinds_of, on_measurements
 from pgmjax.factors.tables.checks import fits_float32
 from pgmjax.factors.tables.factor import axes_of
 from pgmjax.factors.tables.table_cpd import (
@@ -59,7 +59,7 @@ class GradientUpdate:
     ) -> None:
         self.frozen, self.guide = frozen, guide
         self.l2 = l2 = 0.0 if cpd.continuous else settings.l2
-        self.from_statistics = bool(cpd.continuous) or cpd.tabulated() is not cpd
+        self.from_statistics = bool(cpd.continuous or cpd.as_table())
         self._names, self.kinds = map(list, zip(*cpd.leaf_kinds()))
         tolerance = _TOLERANCE if cpd.continuous else settings.tolerance
         self._brief = Settings(_STEPS, tolerance)
@@ -69,8 +69,8 @@ class GradientUpdate:
         self._tree = jax.tree.structure(cpd)
         # A logistic's weights move as if each continuous input were centred and scaled.
         self._units: Array | None = None
-        if rows is not None and cpd._takes_either_kind and any(name not in states for name in cpd.parents):
-            inputs, count = cpd._on_measurements(states), cpd.parameters["weights"].shape[-1]
+        if rows is not None and has_measured_inputs(cpd, states):
+            inputs, count = on_measurements(cpd, states), cpd.parameters["weights"].shape[-1]
             self._units = np.array([np.zeros(count), np.ones(count)])
             least = (l2 / rows.weights.sum()) ** 0.5
             self._units[:, inputs.input_columns] = rows.units(inputs.continuous, not frozen[0].any(), least)
@@ -172,13 +172,18 @@ class Ascent:
         return cpds | self(cpds, cases, weights, brief, accumulated=True).model
 
 
+def has_measured_inputs(cpd: Any, states: Domain) -> bool:
+    """Whether a CPD leaves the kinds of its parents to its model, in which some are continuous."""
+    return not cpd.continuous and any(name not in states for name in cpd.parents)
+
+
 def family_log_probs(states: Domain, cpds: Parameters, cases: Cases) -> Array:
     """ln P(child | parents) in each row, for one CPD. The cases' columns of each kind are in its order."""
     (cpd,) = cpds.values()
     xp, numbers = jax.numpy, np.arange(len(cases))
     if cases.continuous:
         labels = tuple(states[name] for name in cases.variables)
-        return cpd._on_measurements(states).log_table(cases.values, labels)[numbers, *cases.codes.T]
+        return on_measurements(cpd, states).log_table(cases.values, labels)[numbers, *cases.codes.T]
     entries, is_log = cpd.ready.rows(cases.codes.T[:-1])
     seen = xp.asarray(entries)[numbers, cases.codes[:, -1]]
     return seen if is_log else xp.log(seen)
@@ -238,9 +243,8 @@ class TableUpdate:
 def _holding(cpd: TableCPD, before: Array, rows: Array) -> TableCPD:
     """The CPD with other rows, which are normalised and so need none of the constructor's checks."""
     table = as_floats(np.where(rows == before, cpd.log_values, log(rows)) if cpd.is_log else rows)
-    moved = TableCPD.of(cpd.scope, table, cpd.declared, cpd.is_log, fits_float32(table, cpd.is_log))
-    moved.__dict__["checked"] = True
-    return moved
+    fits = fits_float32(table, cpd.is_log)
+    return TableCPD.of(cpd.scope, table, cpd.declared, cpd.is_log, fits, checked=True)
 
 
 @final
@@ -250,7 +254,7 @@ class OwnUpdate:
     from_statistics = True
 
     def __init__(self, frozen: list[Array], guide: Guide) -> None:
-        self.frozen, self.guide, self.is_exact = frozen, guide, guide.start._exact_update
+        self.frozen, self.guide, self.is_exact = frozen, guide, guide.start.update_is_exact
 
     def log_prior(self, cpd: CPD) -> float:
         """What the CPD adds to the objective."""
@@ -289,7 +293,7 @@ def updates_for(
         extra = pseudo_counts.get(child, 0.0) if keyed else pseudo_counts if child in states else 0.0
         if isinstance(extra, BDeu):
             extra = extra.rows / prod([size or 1 for size in cpd.sizes])
-        if isinstance(cpd, TableCPD):
+        if cpd.as_table() is cpd:
             axes = axes_of(cpd.scope, cpd.states)
             mask = mask_of(held, cpd.sizes, title, axes)
             extra = checked_pseudo_counts(extra, cpd.sizes, title, axes)
@@ -298,7 +302,7 @@ def updates_for(
             continue
         names = [name for name, _ in cpd.leaf_kinds()]
         labels = {name: cpd.parameter_axes(name, states) for name in names}
-        masks = _masks(cpd._frozen(held), names, cpd._fitted_leaves(), title, labels)
+        masks = _masks(cpd.frozen_in_full(held), names, cpd.fit_arrays()[0], title, labels)
         extra = _one_number(extra, title) if masks else 0.0
         if not all(mask.all() for mask in masks):
             own = states.subset(states.numbered([name for name in cpd.discrete if name in states]))

@@ -24,8 +24,9 @@ from pgmjax.core.docstrings import documented
 from pgmjax.core.errors import EvidenceError, ModelError, listing, suggestion
 from pgmjax.core.names import Name, Names
 from pgmjax.factors.compact.base import CompactCPD
+from pgmjax.factors.compact.clause import Clause
 from pgmjax.factors.compact.contexts import Rule, pooled_rules
-from pgmjax.factors.cpd import CPD, ContinuousCPD
+from pgmjax.factors.cpd import CPD
 from pgmjax.factors.tables.table_cpd import TableCPD
 from pgmjax.graph import is_d_separated
 from pgmjax.graph.graphs import Edge, new_graph
@@ -54,7 +55,7 @@ class DirectedModel(FactorModel):
         if len(parents) < len(inputs):
             raise ModelError(f"the inputs ({listing(inputs)}) name a variable twice")
         for cpd in cpds:
-            if not cpd._is_normalised:
+            if isinstance(cpd, Clause):
                 raise ModelError(f"{cpd.title()} is a factor for a MarkovNetwork, and not a CPD")
             if cpd.child in parents:
                 fault = "is an input, and so has no CPD" if cpd.child in inputs else "has two CPDs"
@@ -74,7 +75,7 @@ class DirectedModel(FactorModel):
         if unused := set(inputs).difference(states, *parents.values()):
             raise ModelError(f"{listing(unused)}: an input that is no CPD's parent needs states=")
         order = [*inputs, *(variables or (states if len(states) == len(parents) else parents))]
-        if any(issubclass(kind, ContinuousCPD) for kind in set(map(type, cpds))):
+        if any(cpd.continuous for cpd in cpds):
             self._hold(HybridContents.of(cpds, states, order))
         else:
             self._hold(DiscreteContents.of(product_from(cpds, states, order, directed=True)))
@@ -267,7 +268,7 @@ class DirectedModel(FactorModel):
                    [0.33, 0.67]])
         """
         checked = Settings(**settings)
-        own = is_spread(getattr(data, "codes", None)) and all(isinstance(f, TableCPD) for f in self.factors)
+        own = is_spread(getattr(data, "codes", None)) and all(f.as_table() is f for f in self.cpds.values())
         read: Callable[..., Rows] = own_rows_of if own else rows_of
         rows = read(self, data, hidden, weights)
         # The CPDs of a ground network share blocks. Here each is fitted on its own.

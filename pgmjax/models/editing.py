@@ -11,7 +11,7 @@ from pgmjax.core.labels import GAP, Domain, States, checked_states, is_null, sam
 from pgmjax.core.matrices import with_rank
 from pgmjax.core.names import Name, Names
 from pgmjax.core.parameters import Axis, keyed, real_array
-from pgmjax.factors.cpd import CPD, ContinuousCPD
+from pgmjax.factors.cpd import CPD
 from pgmjax.factors.gaussian.gaussian import Gaussian
 from pgmjax.factors.tables.factor import Table
 from pgmjax.factors.tables.table_cpd import TableCPD
@@ -138,8 +138,10 @@ def rename(model: "DirectedModel", names: Any, states: Any) -> Parts:
             raise ModelError(f"{name} is continuous, so it has no states to rename")
         labels[was[name]] = _new_labels(old, was[name], name, given)
     domain = Domain(labels, labels.values())
-    cpds = [_relabelled(model.cpd(child), old, domain) for child in model.cpds]
-    cpds = [cpd if names.keys().isdisjoint(cpd.scope) else cpd._named_anew(names) for cpd in cpds]
+    changed = {name for name in old if old[name] is not domain[name]}
+    cpds = [model.cpd(child) for child in model.cpds]
+    cpds = [cpd if changed.isdisjoint(cpd.scope) else cpd.relabelled(old, domain) for cpd in cpds]
+    cpds = [cpd if names.keys().isdisjoint(cpd.scope) else cpd.with_names(names) for cpd in cpds]
     return Parts(cpds, {names.get(name, name): own for name, own in labels.items()}, Names(was), names)
 
 
@@ -190,16 +192,7 @@ def _set_to(states: Domain, name: Name, value: Any) -> TableCPD:
     return TableCPD(name, [], np.arange(len(states[name])) == at)
 
 
-# --- Changes to one CPD of a model: other names and labels, or other numbers in a row.
-
-
-def _relabelled(cpd: Any, old: Domain, new: Domain) -> Any:
-    """A model's CPD once that model's states, `old`, have become `new`, state for state."""
-    if all(old[name] is new[name] for name in cpd.scope if name in old):
-        return cpd
-    if all(name in old for name in cpd.scope):
-        return cpd.renamed(new.subset(new.numbered(cpd.scope)))
-    return cpd._relabelled(old, new)
+# --- Changes to one CPD of a model: other numbers in a row.
 
 
 def _distribution(name: Name, states: States, given: Any) -> TableCPD:
@@ -222,7 +215,7 @@ def with_row(cpd: Any, states: Domain, parents: Any, row: Any) -> Any:
         form = "log_values" if table.is_log else "values"
         entries = _put(getattr(table, form), _chosen(cpd, states, parents), getattr(new, form))
         return TableCPD(cpd.child, cpd.parents, **{form: entries}, states=table.states)
-    if not isinstance(cpd, ContinuousCPD) or (parameters := cpd.by_state()) is None:
+    if not cpd.continuous or (parameters := cpd.by_state()) is None:
         raise ModelError(
             f"{cpd.title()} is a {type(cpd).__name__}, which has no row for each state of its parents. "
             "Build another, and put it in with replace."

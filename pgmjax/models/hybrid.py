@@ -12,7 +12,7 @@ from pgmjax.core.labels import Domain
 from pgmjax.core.names import Name, Names
 from pgmjax.core.parameters import point
 from pgmjax.factors.compact.labelled import Kind
-from pgmjax.factors.cpd import ContinuousCPD, kinds_of
+from pgmjax.factors.cpd import ContinuousCPD, kinds_of, on_measurements
 from pgmjax.factors.tables.checks import declared_by
 from pgmjax.factors.tables.table_cpd import TableCPD
 from pgmjax.inference.continuous.conditionals import HybridProduct, Wiring
@@ -57,7 +57,7 @@ class HybridContents(ContinuousContents):
                     raise ModelError(
                         f"{name} has {len(domain[name])} states, but its axis in {cpd.title()} has {size}"
                     )
-        linear = [(cpd.discrete, cpd.continuous) for cpd in cpds if cpd._is_linear]
+        linear = [(cpd.discrete, cpd.continuous) for cpd in cpds if cpd.as_linear()]
         wiring = Wiring(Variables(domain, Names(order)), {cpd.child: cpd.parents for cpd in cpds}, linear)
         contents = cls(wiring, cpds)
         # Trying each table once finds any label that is wrong now, and not at the first question.
@@ -74,7 +74,7 @@ class HybridContents(ContinuousContents):
         cpds = [c.settled() if c.continuous else c for c in self.parameters]
         discrete = _discrete_part(cpds, states, continuous)
         mixed = [
-            cpd._on_measurements(states) for cpd in cpds if any(name in continuous for name in cpd.scope)
+            on_measurements(cpd, states) for cpd in cpds if any(name in continuous for name in cpd.scope)
         ]
         joint = HybridProduct(self.static, discrete, mixed)
         self._joint = None if is_traced(self.parameters) else joint
@@ -137,14 +137,14 @@ def _check_kinds(cpd: Any, continuous: Mapping[Name, ContinuousCPD]) -> None:
     for name in cpd.parents:
         if name not in continuous:
             if name in expected:
-                hint = " List it in discrete=." * cpd._is_linear
+                hint = " List it in discrete=." * (cpd.as_linear() is cpd)
                 raise ModelError(f"{cpd.title()} takes {name} to be continuous, but it is discrete.{hint}")
-        elif name not in expected and not cpd._takes_either_kind:
+        elif name not in expected and not hasattr(cpd, "with_continuous_parents"):
             raise ModelError(
                 f"{cpd.title()} takes {name} to be discrete, but it is continuous. A discrete child of "
                 "a continuous parent is a ThresholdCPD or a LogisticCPD."
             )
-        elif not continuous[name]._is_linear:
+        elif not continuous[name].as_linear():
             raise ModelError(f"{name} is not linear Gaussian, so it cannot be a parent of {cpd.child}")
 
 
@@ -163,8 +163,8 @@ def _uniform(cpd: Any, size: int) -> TableCPD:
 
 def _reduced(cpd: Any, values: dict[Name, Any], states: Domain) -> Any:
     """A CPD with some of its continuous parents set."""
-    if cpd._is_linear:
-        return cpd.reduce(values)
+    if line := cpd.as_linear():
+        return line.reduce(values)
     if len(values) < len(cpd.continuous):
         raise EvidenceError(
             f"do must set all of the continuous parents of {cpd.child}, or none: {cpd.continuous}"

@@ -59,7 +59,7 @@ class Lowering:
         # The index whose state is the number of the row, once a tensor needs it.
         self.row_index: int | None = None
         self.reads_codes = False
-        # For each chain, its causes in the model's order, and the auxiliary index before each and after the last.
+        # For each chain, its causes in order, and the auxiliary index before each and after the last.
         self.chains: list[tuple[Sequence[int], Indices]] = []
 
     def fresh(self, sizes: Iterable[int], function_of: Sequence[int] | None = None) -> Indices:
@@ -69,6 +69,12 @@ class Lowering:
         indices = tuple(range(first, len(self.sizes)))
         if function_of is not None:
             self.functions.append((indices, tuple(function_of)))
+        return indices
+
+    def chain(self, causes: Sequence[int], sizes: Iterable[int], certain: bool) -> Indices:
+        """A new index before each cause, and one after the last. If `certain`, the causes decide their states."""
+        indices = self.fresh(sizes, causes if certain else None)
+        self.chains.append((causes, indices))
         return indices
 
     def add(self, scope: Sequence[int], table: Array, is_log: bool = False) -> None:
@@ -310,6 +316,11 @@ class CompactCPD(LabelledCPD):
 
 
 TableOrCompact: TypeAlias = TableCPD | CompactCPD
+
+
+def are_certain(*distributions: Array) -> bool:
+    """Whether each row of these concrete arrays rules out all states but one."""
+    return all(((rows > 0).sum(-1) == 1).all() for rows in distributions)
 
 
 def tabulate(cpd: "CompactCPD", known: Sequence[int], codes: Array) -> ProbabilityRows:

@@ -26,8 +26,6 @@ class Clause(CompactCPD):
            [1., 1.]])
     """
 
-    _is_normalised = False
-
     def __init__(self, literals: Mapping[Name, bool]) -> None:
         if not literals:
             raise ModelError("a clause needs at least one literal")
@@ -59,8 +57,7 @@ class Clause(CompactCPD):
         """A chain, whose auxiliary indices say whether any literal so far is true."""
         order = np.argsort(indices)
         variables = [indices[axis] for axis in order]
-        so_far = lowering.fresh([1] + [2] * (len(variables) - 1) + [1], variables)
-        lowering.chains.append((variables, so_far))
+        so_far = lowering.chain(variables, [1] + [2] * (len(variables) - 1) + [1], True)
         true, before, after = np.indices((2, 2, 2))
         step = 1.0 * (after == true | before)
         steps = np.stack([step[::-1], step])[self.signature.layout[order]]

@@ -75,7 +75,7 @@ class ContextCPD(CompactCPD):
             for label, probability in zip(states.labels[-1], leaf)
         ]
 
-    def _labelled_rows(self) -> LabelledRows:
+    def as_labelled_rows(self) -> LabelledRows:
         (key,), states, (_, contexts, places) = self.parameters, self._own_states, self.signature.layout
         values = self._leaf_rows()
         if places is None:

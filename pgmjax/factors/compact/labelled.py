@@ -241,17 +241,11 @@ class LabelledCPD(Conditional, ABC):
         return self.of(replace(self.signature, fits_float32=fits), arrays, bool(self.KINDS))
 
     def with_names(self, names: Mapping[Name, Name]) -> Self:
-        domain = Domain([names.get(name, name) for name in self.scope], self.signature.domain.labels)
-        return self.of(replace(self.signature, domain=domain), self.parameters, self.checked)
-
-    def _named_anew(self, names: Mapping[Name, Name]) -> Self:
-        cpd = self.with_names(names)
-        if (axes := cpd.signature.axes) is None:
-            return cpd
+        signature, scope = self.signature, [names.get(name, name) for name in self.scope]
         # Its labelled parameters and its messages go by the names in `axes`.
-        return cpd.of(
-            replace(cpd.signature, axes=Domain(cpd.scope, axes.labels)), cpd.parameters, cpd.checked
-        )
+        axes = signature.axes and Domain(scope, signature.axes.labels)
+        signature = replace(signature, domain=Domain(scope, signature.domain.labels), axes=axes)
+        return self.of(signature, self.parameters, self.checked)
 
     def renamed(self, domain: Domain) -> Self:
         """The same numbers for other variables, state for state."""

@@ -83,7 +83,7 @@ class LogisticCPD(CompactCPD):
     """
 
     KINDS: ClassVar[Mapping[str, Kind]] = {"weights": "real", "intercept": "real"}
-    SUGGESTS_LABELS = _takes_either_kind = True
+    SUGGESTS_LABELS = True
 
     def __init__(
         self,
@@ -189,8 +189,10 @@ class LogisticCPD(CompactCPD):
         scores = scores - constant(scores.max(1, keepdims=True))
         return ProbabilityRows(scores - xp.log(xp.exp(scores).sum(1, keepdims=True)), True)
 
-    def _relabelled(self, old: Domain, new: Domain) -> "LogisticCPD":
-        """With a continuous parent it is never bound to its model's labels, so those that it mentions must change."""
+    def relabelled(self, old: Domain, new: Domain) -> "LogisticCPD":
+        if all(name in old for name in self.scope):
+            return super().relabelled(old, new)  # type: ignore[no-any-return]
+        # With a continuous parent it is never bound to its model's labels, so those that it mentions must change.
         spec: Any = self.signature.spec
         on, coded, shape, declared = list(spec[0]), dict(spec[1]), spec[2], list(self.signature.domain.labels)
         for axis, name in enumerate(self.scope):
@@ -206,7 +208,8 @@ class LogisticCPD(CompactCPD):
         signature = replace(self.signature, domain=Domain(self.scope, declared), spec=spec)
         return self.of(signature, self.parameters, self.checked)
 
-    def _on_measurements(self, states: Domain) -> "ContinuousLogistic":
+    def with_continuous_parents(self, states: Domain) -> "ContinuousLogistic":
+        """Its form in a model whose only discrete variables are those of `states`."""
         return ContinuousLogistic(self, states)
 
     def _free_parameters(self) -> int:
@@ -359,7 +362,7 @@ class ThresholdCPD(ContinuousCPD):
     def edges(self, parent: int) -> Array:
         return self.threshold[None]
 
-    def _relabelled(self, old: Domain, new: Domain) -> "ThresholdCPD":
+    def relabelled(self, old: Domain, new: Domain) -> "ThresholdCPD":
         return self._with(on=_active(self.on, self.child, old, new))
 
     def updated(self, statistics: Measurements, guide: Guide) -> "ThresholdCPD":

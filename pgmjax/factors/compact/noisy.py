@@ -19,10 +19,10 @@ from pgmjax.core.aliases import ActiveLabels, ArrayLike, NameOrNames, StateLabel
 from pgmjax.core.arrays import Array, is_pandas, is_traced, log, namespace
 from pgmjax.core.docstrings import documented
 from pgmjax.core.errors import ModelError, listing
-from pgmjax.core.labels import Domain
+from pgmjax.core.labels import Domain, States
 from pgmjax.core.names import Name
 from pgmjax.core.parameters import Axis, Tag, read_tagged, real_array
-from pgmjax.factors.compact.base import CompactCPD, Lowering, ProbabilityRows
+from pgmjax.factors.compact.base import CompactCPD, Lowering, ProbabilityRows, are_certain
 from pgmjax.factors.compact.labelled import (
     Kind,
     active_labels,
@@ -33,6 +33,9 @@ from pgmjax.factors.compact.labelled import (
     normalised,
 )
 from pgmjax.factors.tables.checks import check_tables_fit
+
+# The extra state of a parent that a relational model may leave out, and that then has no effect.
+LEFT_OUT = ("left out",)
 
 
 class FoldSteps(NamedTuple):
@@ -98,6 +101,34 @@ class FoldedCPD(CompactCPD):
     def _output(self) -> Array:
         return self.signature.layout.output
 
+    def repeated(self, origins: Sequence[int], family: Domain) -> CompactCPD:
+        """The CPD of a family in which parent i has the effects of this one's parent `origins[i]`."""
+        *parents, child = family.names
+        tables, states = self._repeated_effects(origins, family)
+        # A noisy-OR or noisy-AND is a noisy-MAX whose levels are its calm state and the other.
+        states[child] = tuple([self._own_states[self.child][at] for at in self._output().argmax(1)])
+        return NoisyMax(child, parents, tables, self._leak(), states=states).bound(family.labels)
+
+    def _repeated_effects(
+        self, origins: Sequence[int], family: Domain
+    ) -> tuple[list[Array], dict[Name, States]]:
+        """Each parent's table of effects, and the labels of its rows."""
+        fold, own, effects = self.signature.layout, self._own_states.labels, self._effects()
+        tables, states = [], {}
+        for parent, labels, origin in zip(family.names, family.labels, origins):
+            table, states[parent] = (
+                effects[fold.lines[fold.starts[origin] :][: len(own[origin])]],
+                own[origin],
+            )
+            if labels[-1] == LEFT_OUT:
+                table, states[parent] = joined([table, self._no_effect()[None]]), (*own[origin], LEFT_OUT)
+            tables.append(table)
+        return tables, states
+
+    def _no_effect(self) -> Array:
+        """The distribution of an effect that changes nothing."""
+        return np.eye(self.sizes[-1], dtype=self._effects().dtype)[0]
+
     def _rows(self, codes: Array) -> ProbabilityRows:
         fold, effects, leak, output = self.signature.layout, self._effects(), self._leak(), self._output()
         xp = namespace(codes, effects, leak, output)
@@ -130,9 +161,8 @@ class FoldedCPD(CompactCPD):
                 lowering.add_stack([(parents[i],) for i in axes], effects[self._lines(axes), effect])
             return
         check_tables_fit(f"the chain of {self.title()}", int(self._network_entries()), self.scope, "")
-        sure = not is_traced(effects, leak) and _is_deterministic(effects) and _is_deterministic(leak)
-        partial = lowering.fresh(fold.steps.counts, parents if sure else None)
-        lowering.chains.append((sorted(parents), partial))
+        certain = not is_traced(effects, leak) and are_certain(effects, leak)
+        partial = lowering.chain(sorted(parents), fold.steps.counts, certain)
         # All chains take their causes in the model's order, so that one sweep can carry them side by side.
         for at, axis in enumerate(sorted(range(len(parents)), key=parents.__getitem__)):
             groups[id(fold.steps.tables[at]), sizes[axis]].append((at, axis))
@@ -171,11 +201,7 @@ class FoldedCPD(CompactCPD):
         return [axis for axis, rows in enumerate(own) if (rows != rows[0]).any()]
 
     def _is_function(self) -> bool:
-        return all(map(_is_deterministic, (self._effects(), self._leak(), self._output())))
-
-
-def _is_deterministic(rows: Array) -> bool:
-    return bool(((rows > 0).sum(-1) == 1).all())
+        return are_certain(self._effects(), self._leak(), self._output())
 
 
 def _step_in_logs(state: Array, effect: Array, table: Array) -> Array:

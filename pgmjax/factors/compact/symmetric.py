@@ -242,6 +242,40 @@ class SymmetricCPD(FoldedCPD):
         output = self.signature.layout.output
         return normalised(self.parameters["output"])[output] if "output" in self.parameters else output
 
+    def repeated(self, origins: Sequence[int], family: Domain) -> "SymmetricCPD":
+        spec: Any = self.signature.spec
+        *parents, child = family.names
+        tables, states = self._repeated_effects(origins, family)
+        is_table = isinstance(spec.output, tuple)
+        return SymmetricCPD(
+            child,
+            parents,
+            spec.operation,
+            tables or None,
+            values=self._effect_values,
+            leak=self._leak() if spec.leaks else None if parents else self._no_effect(),
+            output=dict(zip(spec.output, self.parameters["output"])) if is_table else spec.output,
+            states={**states, child: self._own_states[self.child]},
+        ).bound(family.labels)
+
+    @property
+    def _effect_values(self) -> States:
+        spec: Any = self.signature.spec
+        labels = sum(self._own_states.labels[:-1], ())
+        return spec.values or ((0, 1) if spec.operation == "count" else in_order(labels))
+
+    def _no_effect(self) -> Array:
+        spec: Any = self.signature.spec
+        values = self._effect_values
+        operation = EffectOperation(spec.operation, values, self.title())
+        for at, value in enumerate(values):
+            if tuple(operation.after(value)) == values:
+                return np.eye(len(values), dtype=self._effects().dtype)[at]
+        raise ModelError(
+            f"{self.title()} may lack a parent, so one of its values ({listing(values)}) must be an effect "
+            "that changes nothing"
+        )
+
     def _free_parameters(self) -> int:
         return sum(array.size - array.size // array.shape[-1] for array in self.parameters.values())
 

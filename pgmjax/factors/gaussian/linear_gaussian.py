@@ -39,7 +39,7 @@ from pgmjax.factors.gaussian.forms import (
     finite,
     spread_of,
 )
-from pgmjax.factors.gaussian.regression import regress
+from pgmjax.factors.gaussian.regression import regress, roots_by_state
 
 
 @final
@@ -74,7 +74,7 @@ class LinearGaussian(ContinuousCPD):
     # The standard deviation or the variance, as it was given.
     spread: Array
     is_std: bool
-    is_gaussian = _is_linear = True
+    is_gaussian = True
 
     def __init__(
         self,
@@ -175,6 +175,9 @@ class LinearGaussian(ContinuousCPD):
         intercept = plus(self.intercept, apply(self.weights[..., None, gone], values)[..., 0])
         return self._over(picked(parents, kept), intercept, self.weights[..., kept])
 
+    def as_linear(self) -> "LinearGaussian":
+        return self
+
     def validated(self) -> "LinearGaussian":
         return self._over(self.continuous[:-1], self.intercept, self.weights)
 
@@ -229,6 +232,19 @@ class LinearGaussian(ContinuousCPD):
         intercept, weights, var = regress(sample, start, frozen, guide, guide.start.var, self.title())
         found = dict(zip(guide.frozen, (intercept, weights, np.sqrt(var) if self.is_std else var)))
         return LinearGaussian(self.child, self.continuous[:-1], discrete=self.discrete, **found)
+
+    def summary(self, statistics: Measurements) -> Any:
+        sample, count = statistics.to_sample(), prod(self.sizes)
+        return roots_by_state(sample, count), sample.totals(count)
+
+    def expected_log_prob(self, summary: Any) -> Array:
+        (roots, totals), count = summary, prod(self.sizes)
+        intercept, weights, std = (
+            each.reshape(count, each.size // count) for each in self.by_state().values()
+        )
+        xp = namespace(intercept, weights, std)
+        residuals = apply(roots, xp.concatenate([intercept, weights, -xp.ones_like(std)], 1)) / std
+        return -(residuals**2).sum() / 2 - (totals * (xp.log(std[:, 0]) + LOG_2PI / 2)).sum()
 
     def log_prior(self, guide: Guide) -> float:
         return float(-guide.pseudo_counts / 2 * np.sum(np.log(self.var) + guide.start.var / self.var))

@@ -21,7 +21,7 @@ from pgmjax.core.matrices import (
     set_at,
 )
 from pgmjax.core.names import Name, Names
-from pgmjax.factors.cpd import Collapsed, ContinuousCPD, Guide, Measurements, Sample, Weighted
+from pgmjax.factors.cpd import Collapsed, ContinuousCPD, Guide, Kind, Measurements, Sample, Weighted
 from pgmjax.factors.gaussian.gaussian import Gaussian
 from pgmjax.factors.gaussian.linear_gaussian import LinearGaussian
 
@@ -123,10 +123,10 @@ class VectorGaussian(ContinuousCPD):
         spread = np.linalg.slogdet(cov)[1].sum() + diagonal(np.linalg.solve(cov, start)).sum()
         return float(-guide.pseudo_counts / 2 * spread)
 
-    def _fitted_leaves(self) -> list[Array]:
-        return [self.mean, unrepeated(self.cov)]
+    def fit_arrays(self) -> tuple[list[Array], list[Kind]]:
+        return [self.mean, unrepeated(self.cov)], ["real", "real"]
 
-    def _frozen(self, held: Any) -> Any:
+    def frozen_in_full(self, held: Any) -> Any:
         """One mask of a covariance serves for every state's."""
         if isinstance(held, Mapping) and np.shape(held.get("cov", ())) == self.cov.shape[-2:]:
             return {**held, "cov": np.broadcast_to(held["cov"], unrepeated(self.cov).shape)}

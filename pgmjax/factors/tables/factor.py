@@ -94,12 +94,14 @@ class Table(Module):
         is_log: bool = False,
         fits_float32: bool = True,
         index: "pd.Index | None" = None,
+        checked: bool = False,
     ) -> Self:
         """A table from parts that are known to be valid."""
         table = object.__new__(cls)
         fields = table.__dict__
         fields["scope"], fields["parameters"], fields["declared"] = scope, parameters, declared
         fields["is_log"], fields["fits_float32"], fields["index"] = is_log, fits_float32, index
+        fields["checked"] = checked
         return table
 
     def with_logs(self, logs: Callable[[], Array]) -> Self:

@@ -11,11 +11,18 @@ from pgmjax.core.aliases import NameOrNames, StateLabels, TableLike
 from pgmjax.core.arrays import Array, as_floats, is_traced, log, log_softmax, log_sum_exp
 from pgmjax.core.docstrings import documented
 from pgmjax.core.errors import ModelError, listing
-from pgmjax.core.labels import Domain
+from pgmjax.core.labels import Domain, States
 from pgmjax.core.names import Name, Names, as_names, as_scope
-from pgmjax.core.parameters import Axis, rank_of, real_array
+from pgmjax.core.parameters import Axis, rank_of, real_array, relabelled
 from pgmjax.factors.cpd import Conditional, Kind, LabelledRows
-from pgmjax.factors.tables.checks import EXACT, bad_row, checked_entries, fits_float32, unnormalised
+from pgmjax.factors.tables.checks import (
+    EXACT,
+    bad_row,
+    check_range,
+    checked_entries,
+    fits_float32,
+    unnormalised,
+)
 from pgmjax.factors.tables.factor import Factor, Table, axes_of
 
 
@@ -90,13 +97,34 @@ class TableCPD(Conditional, Table):
 
     def with_names(self, names: Mapping[Name, Name]) -> "TableCPD":
         scope = Names([names.get(name, name) for name in self.scope])
-        cpd = self.of(scope, self.parameters, self.declared, self.is_log, self.fits_float32)
-        cpd.__dict__["checked"] = self.checked
-        return cpd
+        return self.of(
+            scope, self.parameters, self.declared, self.is_log, self.fits_float32, None, self.checked
+        )
 
     def renamed(self, domain: Domain) -> "TableCPD":
-        """The same numbers for other variables, state for state."""
-        return self.of(domain.names, self.parameters, domain.labels, self.is_log, self.fits_float32)
+        """The same numbers for other variables, state for state. Empty labels are left to the model."""
+        declared = tuple([labels or None for labels in domain.labels])
+        return self.of(
+            domain.names, self.parameters, declared, self.is_log, self.fits_float32, None, self.checked
+        )
+
+    def bound(self, labels: Sequence[States]) -> "TableCPD":
+        """The CPD with its axes in the order of a model's labels."""
+        if not any(self.declared):
+            return self
+        table = relabelled(self.parameters, self.declared, labels)
+        return self.of(self.scope, table, tuple(labels), self.is_log, self.fits_float32, None, self.checked)
+
+    def settled(self) -> "TableCPD":
+        if self.checked or is_traced(self.parameters):
+            return self
+        # It came back from JAX, and may be anything.
+        check_range(as_floats(self.parameters), self.is_log, self.title)
+        table = as_floats(self._entries())
+        check_range(table, self.is_log, self.title)
+        cpd = self.of(self.scope, table, self.declared, self.is_log, self.fits_float32)
+        # Rows that were normalised in float32 are normalised again.
+        return self.of(self.scope, cpd._entries(), self.declared, self.is_log, self.fits_float32, None, True)
 
     def lower(self, lowering: Any, indices: Sequence[int]) -> None:
         """Add the table, on some indices, to the tensors of a compact CPD that holds it."""
@@ -152,13 +180,16 @@ class TableCPD(Conditional, Table):
         """The same numbers as a `Factor`, no longer bound to sum to 1."""
         return Factor.of(self.scope, self._entries(), self.declared, self.is_log, self.fits_float32)
 
-    def _numbers(self) -> tuple[list[Array], list[Kind]]:
+    def as_table(self) -> "TableCPD":
+        return self
+
+    def fit_arrays(self) -> tuple[list[Array], list[Kind]]:
         return [table_entries(self)], ["rows"]
 
-    def _with_numbers(self, numbers: list[Array]) -> "TableCPD":
-        return super()._with_numbers([log(numbers[0])] if self.is_log else numbers)
+    def with_fit_arrays(self, arrays: list[Array]) -> "TableCPD":
+        return super().with_fit_arrays([log(arrays[0])] if self.is_log else arrays)
 
-    def _labelled_rows(self) -> LabelledRows:
+    def as_labelled_rows(self) -> LabelledRows:
         *labels, states = self.states.labels
         values = self.values.reshape(-1, len(states))
         contexts = [dict(zip(self.scope, each)) for each in product(*labels)]

@@ -219,8 +219,9 @@ class HybridProduct(Joint):
         self, wiring: Wiring, product: Product | None, cpds: Sequence[ContinuousCPD], relaxed: bool = False
     ) -> None:
         self.wiring, self.variables, self.product, self.cpds = wiring, wiring.variables, product, cpds
-        self.linear: list[Any] = [cpd for cpd in cpds if cpd._is_linear]
-        others, numbers = [cpd for cpd in cpds if not cpd._is_linear], self.variables.continuous.numbers
+        self.linear = [line for cpd in cpds if (line := cpd.as_linear())]
+        others = [cpd for cpd in cpds if cpd.child not in wiring.lines]
+        numbers = self.variables.continuous.numbers
         self.leaves = {numbers[cpd.child]: cpd for cpd in others if cpd.child in numbers}
         self.switches = {} if relaxed else {cpd.child: cpd for cpd in others if cpd.child not in numbers}
         self._numbers = self._end_to_end()

@@ -3,19 +3,18 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from math import prod
-from typing import Any, final
+from typing import final
 
 import numpy as np
 
-from pgmjax.core.arrays import Array, joint_states, namespace
+from pgmjax.core.arrays import Array, joint_states
 from pgmjax.core.caching import lazy
-from pgmjax.core.errors import ModelError, listing
+from pgmjax.core.errors import ModelError
 from pgmjax.core.labels import Domain, States
 from pgmjax.core.names import Names
-from pgmjax.factors.compact.base import SMALL, CompactCPD, TableOrCompact
-from pgmjax.factors.compact.labelled import in_order
-from pgmjax.factors.compact.noisy import NoisyMax
-from pgmjax.factors.compact.symmetric import EffectOperation, SymmetricCPD
+from pgmjax.factors.compact.base import SMALL, TableOrCompact
+from pgmjax.factors.compact.noisy import LEFT_OUT
+from pgmjax.factors.compact.symmetric import SymmetricCPD
 from pgmjax.factors.tables.block import Block, Form
 from pgmjax.factors.tables.table_cpd import TableCPD
 from pgmjax.models.conditional import ConditionalBayesianNetwork, EncapsulatedCPD
@@ -30,64 +29,6 @@ from pgmjax.models.relational.families import (
     ground_cycle,
 )
 from pgmjax.models.relational.grounding import GroundSize, GroundVariables, ground_network
-
-# --- A noisy gate or `SymmetricCPD` whose parents each stand for any number of ground variables.
-
-# The extra state of a candidate whose guard has failed.
-LEFT_OUT = ("left out",)
-
-
-def repeated(template: Any, origins: Sequence[int], family: Domain) -> CompactCPD:
-    """The CPD of a family in which parent i has the effects of the template's parent `origins[i]`."""
-    *parents, child = family.names
-    fold, own, effects = template.signature.layout, template._own_states.labels, template._effects()
-    symmetric, spec = isinstance(template, SymmetricCPD), template.signature.spec
-    states, tables, count = {}, [], len(effects)
-    if symmetric:
-        values = spec.values or ((0, 1) if spec.operation == "count" else in_order(sum(own[:-1], ())))
-    gated = [labels[-1] == LEFT_OUT for labels in family.labels[:-1]]
-    if any(gated) or (symmetric and not (parents or spec.leaks)):
-        nothing = np.eye(effects.shape[1], dtype=effects.dtype)[
-            _neutral(template, values) if symmetric else 0
-        ]
-        effects = namespace(effects).vstack([effects, nothing])
-    for parent, origin, is_gated in zip(parents, origins, gated):
-        lines = fold.lines[fold.starts[origin] :][: len(own[origin])] % count
-        states[parent] = own[origin] + (LEFT_OUT,) * is_gated
-        tables.append(effects[np.append(lines, [-1] * is_gated).astype(int)])
-    if not symmetric:
-        # A noisy-OR or noisy-AND is a noisy-MAX whose levels are its calm state and the other.
-        states[child] = tuple([own[-1][at] for at in fold.output.argmax(1)])
-        return NoisyMax(child, parents, tables, template._leak(), states=states).bound(family.labels)
-    output = (
-        dict(zip(spec.output, template.parameters["output"]))
-        if isinstance(spec.output, tuple)
-        else spec.output
-    )
-    return SymmetricCPD(
-        child,
-        parents,
-        spec.operation,
-        tables or None,
-        values=values,
-        leak=template._leak() if spec.leaks else None if parents else effects[-1],
-        output=output,
-        states={**states, child: own[-1]},
-    ).bound(family.labels)
-
-
-def _neutral(template: SymmetricCPD, values: States) -> int:
-    """The position of the effect that changes nothing."""
-    spec: Any = template.signature.spec
-    operation = EffectOperation(spec.operation, values, template.title())
-    for at, value in enumerate(values):
-        if tuple(operation.after(value)) == values:
-            return at
-    raise ModelError(
-        f"{template.title()} may lack a parent, so one of its values ({listing(values)}) must be an effect "
-        "that changes nothing"
-    )
-
 
 # --- A ground CPD as a small network: deterministic helpers work out what the template CPD reads.
 #
@@ -125,14 +66,14 @@ class Recipe:
     def last(self, template: TableOrCompact) -> TableOrCompact:
         """The template CPD, on the variables that it reads."""
         if self.is_repeated:
-            return repeated(template, self.origins, self.family)
+            return template.repeated(self.origins, self.family)  # type: ignore[union-attr, no-any-return]
         return template.renamed(self.family)
 
     def whole(self, template: TableOrCompact) -> TableOrCompact:
         """One CPD of the child given the slots: a table if that is small, and otherwise the network."""
         last, ends = self.last(template), self.domain.subset([*range(self.slots), len(self.labels) - 1])
         own = prod(template.sizes)
-        small = max(FEW, own if isinstance(template, TableCPD) else min(own, SMALL))
+        small = max(FEW, own if template.as_table() else min(own, SMALL))
         if prod(ends.sizes) <= small and prod(last.sizes) <= max(small, SMALL):
             table = last.to_table()
             entries = table.parameters[self._read].reshape(ends.sizes)
@@ -151,11 +92,8 @@ class Recipe:
         states = list(joint_states(sizes))
         for helper in self.helpers:
             codes = [states[parent] for parent in helper.parents]
-            rows = (
-                helper.values[tuple(codes)]
-                if isinstance(helper, TableCPD)
-                else helper.rows(np.stack(codes))[0]
-            )
+            table = helper.as_table()
+            rows = table.values[tuple(codes)] if table else helper.rows(np.stack(codes))[0]  # type: ignore[union-attr]
             states.append(np.broadcast_to(rows.argmax(-1), prod(sizes)))
         return tuple([states[parent] for parent in self.parents])
 
@@ -332,8 +270,7 @@ class Layout:
 def _placed(cpd: TableOrCompact, scopes: Array, domain: Domain, small: int) -> list[Block]:
     """A CPD on each row of numbers: one block for a table or what is `small` as one, and otherwise one a row."""
     scopes = scopes.astype(np.int32)
-    if isinstance(cpd, TableCPD) or prod(cpd.sizes) <= small:
-        table = cpd.to_table()
+    if table := cpd.to_table() if prod(cpd.sizes) <= small else cpd.as_table():
         form = Form(scopes.tobytes(), len(scopes), table.sizes, False, table.is_log, True)
         return [Block(form, table.parameters, table.fits_float32)]
     return [

@@ -202,7 +202,7 @@ class PRM(RelationalModel):
         log_totals, of_blocks = counts_of(
             product, gather(product.domain, given.hard.to_cases(), None), weights
         )
-        counts = {name: np.zeros(cpd.sizes) for name, cpd in self.cpds.items() if isinstance(cpd, TableCPD)}
+        counts = {name: np.zeros(cpd.sizes) for name, cpd in self.cpds.items() if cpd.as_table()}
         block = 0
         for origin, scopes in zip(layout.origins, layout.scopes):
             if (name := self._dependencies[origin].child.name) in counts:
@@ -245,7 +245,7 @@ def _atoms(parent: Atom | Related) -> list[Atom]:
 def _read(
     cpd: TableOrCompact, attributes: Mapping[str, Attribute]
 ) -> tuple[Dependency, ConditionalBayesianNetwork]:
-    child, place, repeats = as_atom(cpd.child), cpd.title(), cpd._is_folded
+    child, place, repeats = as_atom(cpd.child), cpd.title(), hasattr(cpd, "repeated")
     signatures = {name: attribute.classes for name, attribute in attributes.items()}
     typed([child], signatures, place)
     if child.variables != child.arguments:

@@ -205,17 +205,15 @@ def _stand_in(name: Previous, domain: Domain, *slices: dict[Name, Any]) -> Any:
     """A CPD of the right kind for a variable of the slice before, so that the step is a network of its own."""
     if name.name in domain:
         return _uniform(name, domain[name.name])
-    if not all(cpds[name.name]._is_linear for cpds in slices):
+    if not all(cpds[name.name].as_linear() for cpds in slices):
         raise ModelError(f"{name.name} is not linear Gaussian, so {name} cannot be a parent")
     return LinearGaussian(name, std=1)
 
 
 def _bound(network: BayesianNetwork, name: Name) -> Any:
+    """A CPD with the network's labels, checked now so that no verb need do it."""
     cpd = network.cpd(name)
-    if isinstance(cpd, TableCPD):
-        # The network has checked it.
-        cpd.__dict__["checked"] = True
-    return cpd.settled() if cpd.continuous else cpd
+    return cpd if cpd.checked else cpd.settled()
 
 
 # --- A DBN as the ordinary HMM over the joint states of its variables.
@@ -365,13 +363,13 @@ class DBN(TemporalModel):
     @property
     def tied(self) -> dict[Name, Array]:
         """For each of the step's CPDs that has rows which are fitted as one, the number of each row's group."""
-        step = self._template.step
+        step = self._slices.step
         return {n: np.frombuffer(packed, np.int32).reshape(rows_shape(step[n])) for n, packed in self._ties}
 
     @property
     def interface(self) -> Names:
         """The variables that have a child in the next slice."""
-        return self._template.interface
+        return self._slices.interface
 
     _interface = interface
 
@@ -386,7 +384,7 @@ class DBN(TemporalModel):
         return f"<DBN: {size} a step, with the interface ({listing(self.interface)})>"
 
     def unroll(self, n: int) -> BayesianNetwork:
-        return self._template.unroll(check_steps(n, "n", 1))
+        return self._slices.unroll(check_steps(n, "n", 1))
 
     def forecast(
         self,
@@ -437,7 +435,7 @@ class DBN(TemporalModel):
         keywords: dict[str, Any] = dict(extras)
         settings = Settings.taken_from(keywords, ALL_SETTINGS)
         check_concrete(self)
-        template, hidden = self._template, as_names(hidden)
+        template, hidden = self._slices, as_names(hidden)
         stateless(self.variables).numbered(hidden)
         batch = self._batch(without(observations, hidden), keywords)
         # A compact CPD's minibatches are drawn from one array of sequences.
@@ -498,10 +496,14 @@ class DBN(TemporalModel):
             An `HMM` whose state is the joint state of the interface and of those variables' parents. It may have
             exponentially many.
         """
-        return flattened(self._template, observed)
+        return flattened(self._slices, observed)
 
     @property
     def _template(self) -> TwoSlices:
+        return self._slices.in_standard_form()
+
+    @property
+    def _slices(self) -> TwoSlices:
         step = {cpd.child: cpd for cpd in self.step}
         first = step | {cpd.child: cpd for cpd in self.initial}
         return TwoSlices(self._variables, self._domain, first, step, self._schedules, self._ties)
@@ -512,7 +514,7 @@ class DBN(TemporalModel):
 
     @property
     def _continuous_parents(self) -> set[Name]:
-        return {plain(name) for name in self._template.parents}.difference(self._domain)
+        return {plain(name) for name in self._slices.parents}.difference(self._domain)
 
     def _has_hidden(self, sequences: Sequences) -> bool:
         """Whether a continuous parent is not observed at some step. Of traced columns, that is not known."""

@@ -110,7 +110,7 @@ class GroundChain:
 
 
 def _are_tables(cpds: Parameters) -> bool:
-    return all(isinstance(cpd, TableCPD) for cpd in cpds.values())
+    return all(cpd.as_table() for cpd in cpds.values())
 
 
 def expected_statistics(
@@ -130,7 +130,7 @@ def expected_statistics(
         return found.step if cpd is template.step[cpd.child] else found.initial
 
     for cpd in cpds:
-        if isinstance(cpd, TableCPD):
+        if cpd.as_table():
             home(cpd)[cpd.child] = np.zeros(cpd.sizes, grounding.dtype)
     counts = [*first, *later, apart]
     for at, (name, in_step), places, _ in chain.terms:
@@ -188,14 +188,14 @@ def gaussian_statistics(template: TwoSlices, sequences: Sequences, weights: Arra
         for name, size in zip(cpd.discrete, cpd.sizes):
             states = states * size + codes[name]
         cases = Sample(states[used], shares[used], None)
-        if isinstance(cpd, TableCPD):
+        if not cpd.continuous:
             return cases.totals(count).reshape(cpd.sizes)
         own = [places[name] for name in cpd.continuous]
         scatter = [[cases.totals(count, covs[..., a, b][used]) for a in own] for b in own]
         return cases._replace(values=means[..., own][used], scatter=np.array(scatter).T)
 
     def of_slice(cpds: Iterable[tuple[Any, slice]]) -> dict[Name, Any]:
-        return {c.child: statistics(c, t) for c, t in cpds if isinstance(c, TableCPD) or c.child in places}
+        return {c.child: statistics(c, t) for c, t in cpds if c.as_table() or c.child in places}
 
     own = {name: cpd for name, cpd in template.first.items() if cpd is not template.step[name]}
     return Statistics(

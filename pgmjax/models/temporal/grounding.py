@@ -62,7 +62,7 @@ class Grounding:
             self.offset, opened = log_scale.astype(self.dtype), opened if maximising else {*opened, *soft}
         states, parents = template.states, {plain(name) for name in template.parents}
         untabled = {
-            n for cpds in (self.first, template.step) for n in cpds if not isinstance(cpds[n], TableCPD)
+            name for cpds in (self.first, template.step) for name in cpds if not cpds[name].as_table()
         }
         self.leaves = {*template.variables} - parents - {*opened} - untabled.intersection(states)
         self.codes, self.values, self.known, self.kept, valid = columns_of(
@@ -134,7 +134,7 @@ class Grounding:
             sizes, {i: _following(codes) for i, codes in known.items()}, self.shape, self.dtype
         )
         self.whole = Collector(sizes, known, self.shape, self.dtype)
-        tables = [cpd for cpd in map(template.step.get, self._steady_leaves()) if isinstance(cpd, TableCPD)]
+        tables = [table for name in self._steady_leaves() if (table := template.step[name].as_table())]
         self.features = features_of(tables, self.sequences)
         stacked = {name for each in self.features for name in each.children}
         self._likelihoods = {each: each.likelihoods(self.dtype) for each in self.features}
@@ -197,7 +197,7 @@ class Grounding:
         self._weights: tuple[Array, bool] = np.ones((1, states)), False
         self._seen: Array = np.zeros((1, 1), np.int32)
         self.weight_source: tuple[TableCPD, Indices] | None = None
-        dense = [(cpd, spans) for cpd, spans in apart if not isinstance(cpd, TableCPD)]
+        dense = [(cpd, spans) for cpd, spans in apart if isinstance(cpd, Features) or cpd.continuous]
         # A traced weight stays a value, since its logarithm would lose the derivative at a zero.
         scores = {n: w for n, w in self.soft.items() if n in self.hidden and (w.is_log or not is_traced(w))}
         spanned = any(spans for _, spans in dense) or len(scores) == len(hidden)
@@ -255,7 +255,7 @@ class Grounding:
             terms.add([terms.row_number(), *free], logs, True)
         elif name in self.leaves:
             terms.add(*self._with_gap(terms, cpd, window), source=cpd)
-        elif isinstance(cpd, TableCPD):
+        elif cpd.as_table():
             terms.add(self.indices(cpd.scope), *entries_of(cpd), source=cpd)
         else:
             self._require(cpd.ready.is_valid())
@@ -293,8 +293,8 @@ class Grounding:
         """The free indices of a CPD that has continuous variables, and its (rows, their states) logarithms."""
         if isinstance(cpd, Features):
             return self._picked(terms, cpd, self._in_window(self._likelihoods[cpd][0], window))
-        if cpd._takes_either_kind:
-            cpd = cpd._on_measurements(self.template.both_slices)
+        if not cpd.continuous:
+            cpd = cpd.with_continuous_parents(self.template.both_slices)
         return self._picked(terms, cpd, self._tables(cpd, window)[0])
 
     def _tables(self, cpd: Any, window: Any) -> tuple[Array, Array | None]:
@@ -320,8 +320,8 @@ class Grounding:
 
 
 def discrete_parents(cpd: Any) -> Names:
-    """Those of a table, or of a continuous child."""
-    return cpd.parents if isinstance(cpd, TableCPD) else cpd.discrete
+    """Those of a leaf's CPD, or of a stack of those."""
+    return cpd.discrete if isinstance(cpd, Features) or cpd.continuous else cpd.parents  # type: ignore[no-any-return]
 
 
 def _spread(terms: Collector, free: Indices, table: Array, onto: Indices) -> Array:

@@ -10,7 +10,7 @@ from pgmjax.core.errors import ModelError, counted, listing, suggestion
 from pgmjax.core.labels import Domain, States, checked_states, default_states, order_of, preferred, settled
 from pgmjax.core.names import Name, Names
 from pgmjax.core.parameters import Axis, read, relabelled, tagged_labels
-from pgmjax.factors.cpd import CPD, ContinuousCPD
+from pgmjax.factors.cpd import CPD
 from pgmjax.factors.custom import DiscreteCPD
 from pgmjax.factors.gaussian.gaussian import Gaussian
 from pgmjax.factors.gaussian.vector import VectorGaussian, unrepeated
@@ -38,7 +38,6 @@ STATE: Name = "state"
 OBSERVATION: Name = "observation"
 # The scheduled variables that pick from a stack of transitions, and from one of emissions.
 _MOVING, _EMITTING = "the transition", "the emission"
-_DISCRETE = TableCPD, DiscreteCPD
 _SLOTS: Aliases = {"initial": [(STATE, 0)], "transition": [(STATE, 1)], "emission": [(OBSERVATION, 1)]}
 
 
@@ -96,7 +95,7 @@ class HMM(TemporalModel):
         given = dict(zip(self._leaves, (initial, transition, emission)))
         parts = {name: _checked(name, part) for name, part in given.items()}
         shapes = {name: _shape(part) for name, part in parts.items()}
-        size, symbols = shapes["initial"][0], isinstance(parts["emission"], _DISCRETE)
+        size, symbols = shapes["initial"][0], not _is_continuous(parts["emission"])
         moving, emitting = shapes["transition"][:-2], shapes["emission"][: -1 - symbols]
         if shapes["transition"][-2:] != (size, size) or shapes["emission"][len(emitting) :][:1] != (size,):
             raise ModelError(
@@ -111,12 +110,7 @@ class HMM(TemporalModel):
             raise ModelError("a schedule needs a transition or an emission with a leading axis to pick from")
         labels |= {name: default_states(count) for name, count in stacks.items()}
         self.__dict__.update(
-            {
-                name: part.parameters
-                if isinstance(part, TableCPD) and not isinstance(given[name], TableCPD)
-                else part
-                for name, part in parts.items()
-            },
+            {name: part.parameters if _is_array(given[name]) else part for name, part in parts.items()},
             _domain=Domain(labels, labels.values()),
             _schedules=tuple(
                 schedule_of(name, labels[name] if schedule is None else schedule, labels[name], cyclic)
@@ -256,18 +250,16 @@ class HMM(TemporalModel):
 
     @property
     def _template(self) -> TwoSlices:
-        return self._slices(tabulated=True)
+        return self._slices().in_standard_form()
 
-    def _slices(self, tabulated: bool = False) -> TwoSlices:
+    def _slices(self) -> TwoSlices:
         domain, emission = self._domain, self.emission
 
         def table(part: Any, scope: list[Name], fits: bool) -> Any:
-            if isinstance(part, DiscreteCPD):
-                return (part.to_table() if tabulated else part).with_names(dict(zip(part.scope, scope)))
-            entries, is_log = (part.parameters, part.is_log) if isinstance(part, TableCPD) else (part, False)
-            cpd = TableCPD.of(Names(scope), entries, tuple(domain[plain(n)] for n in scope), is_log, fits)
-            cpd.__dict__["checked"] = self._checked
-            return cpd
+            labels = tuple([domain[plain(name)] for name in scope])
+            if _is_array(part):
+                return TableCPD.of(Names(scope), part, labels, False, fits, checked=self._checked)
+            return part.renamed(Domain(scope, labels))
 
         parents: list[Name] = [*[_EMITTING] * (_EMITTING in domain), STATE]
         if OBSERVATION in domain:
@@ -298,7 +290,7 @@ class HMM(TemporalModel):
         """Those of the observation, if it is a vector."""
         if isinstance(emission := self.emission, Gaussian):
             return emission.scope
-        return emission.continuous if isinstance(emission, ContinuousCPD) and emission.is_vector else None
+        return emission.continuous if OBSERVATION not in self._domain and emission.is_vector else None
 
     def _read(self, observations: Any, single: bool, gaps: Any = ()) -> Sequences:
         if observations is None:
@@ -325,70 +317,76 @@ def _like(part: Any, cpd: Any) -> Any:
     """A CPD of the template in the form in which its part was given."""
     if isinstance(part, Gaussian):
         return Gaussian(part.scope, cpd.mean, cov=unrepeated(cpd.cov))
-    if isinstance(part, TableCPD):
-        return TableCPD.of(part.scope, cpd.parameters, part.declared, part.is_log, cpd.fits_float32)
-    if isinstance(cpd, TableCPD):
+    if _is_array(part):
         return cpd.parameters
-    return cpd.with_names(dict(zip(_own_names(cpd), _own_names(part))))
+    if cpd.continuous:
+        return cpd.with_names(dict(zip(_own_names(cpd), _own_names(part))))
+    return cpd.renamed(Domain(part.scope, [labels or () for labels in part.declared]))
 
 
 def _own_names(cpd: Any) -> list[Name]:
     return [*cpd.parents, cpd.child]
 
 
+def _is_array(part: Any) -> bool:
+    """Whether a part was given as bare numbers, and so is held as those."""
+    return not isinstance(part, CPD | Gaussian)
+
+
+def _is_continuous(part: Any) -> bool:
+    return isinstance(part, Gaussian) or bool(part.continuous)
+
+
 def _checked(name: str, part: Any) -> Any:
     """A part as a CPD, or as a `Gaussian`."""
-    if name == "emission" and isinstance(part, Gaussian | ContinuousCPD):
-        if len(_shape(part)) not in (1, 2) or (
-            isinstance(part, ContinuousCPD) and part.parents != part.discrete
+    if name == "emission" and not _is_array(part) and _is_continuous(part):
+        if len(_shape(part)) not in (1, 2) or not (
+            isinstance(part, Gaussian) or part.parents == part.discrete
         ):
             raise ModelError(
                 "a continuous emission needs parameters with a leading axis of states, and no continuous "
                 "parents. Those go in a DBN."
             )
         return part
-    if not isinstance(part, _DISCRETE):
-        part, found = read(part, name, [Axis(each) for each in _AXES[name]])
-    shape = part.sizes if isinstance(part, _DISCRETE) else part.shape
+    if isinstance(part, TableCPD | DiscreteCPD):
+        _check_rank(name, part.sizes)
+        return part.settled()
+    table, found = read(part, name, [Axis(each) for each in _AXES[name]])
+    _check_rank(name, table.shape)
+    cpd = TableCPD(name, ["entry", "state"][3 - table.ndim :], table)
+    return cpd.renamed(Domain(cpd.scope, [labels or () for labels in (None, *found)[-table.ndim :]]))
+
+
+def _check_rank(name: str, shape: tuple[int, ...]) -> None:
     if len(shape) not in _RANKS[name]:
         expected = {"initial": "(states,)", "transition": "(states, states)", "emission": "(states, symbols)"}
         raise ModelError(f"{name} has shape {shape}, but must have shape {expected[name]}")
-    if isinstance(part, _DISCRETE):
-        return part
-    cpd = TableCPD(name, ["entry", "state"][3 - len(shape) :], part)
-    return TableCPD.of(cpd.scope, cpd.parameters, (None, *found)[-len(shape) :], False, cpd.fits_float32)
 
 
 def _labels_in(name: str, part: Any) -> list[tuple[Name, States | None]]:
     """The variable of each of a part's last axes, and the labels that it came with."""
-    if isinstance(part, _DISCRETE):
-        return list(zip(_AXES[name], part.declared[-len(_AXES[name]) :]))
     if isinstance(part, Gaussian):
         return [(STATE, part.labels[0] if part.labels else None)]
-    return [(STATE, tagged_labels(part.tags, len(part.sizes) - 1))]
+    if part.continuous:
+        return [(STATE, tagged_labels(part.tags, len(part.sizes) - 1))]
+    return list(zip(_AXES[name], part.declared[-len(_AXES[name]) :]))
 
 
 def _in_order(name: str, part: Any, labels: dict[Name, Any]) -> Any:
     """A part with its axes in the order of the model's labels."""
     variables, found = zip(*_labels_in(name, part))
     wanted = [labels[variable] for variable in variables]
-    if isinstance(part, DiscreteCPD):
-        entries = zip(part.declared, part.sizes[: -len(wanted)])
-        return part.bound([*[own or default_states(size) for own, size in entries], *wanted])
-    if isinstance(part, ContinuousCPD):
+    if isinstance(part, Gaussian):
+        if not any(found):
+            return part
+        mean, spread = relabelled(part.mean, [*found, None], [*wanted, None]), part._spread
+        if spread.shape[-3] > 1:
+            spread = relabelled(spread, [*found, None, None], [*wanted, None, None])
+        return Gaussian.of(part.scope, mean, spread)
+    if part.continuous:
         return part.arranged([*map(default_states, part.sizes[:-1]), *wanted])
-    if not any(found):
-        return part
-    if isinstance(part, TableCPD):
-        declared = (*part.declared[: -len(found)], *wanted)
-        table = relabelled(part.parameters, found, wanted)
-        return TableCPD.of(part.scope, table, declared, part.is_log, part.fits_float32)
-    mean = relabelled(part.mean, [*found, None], [*wanted, None])
-    if part._spread.shape[-3] == 1:
-        return Gaussian.of(part.scope, mean, part._spread)
-    return Gaussian.of(
-        part.scope, mean, relabelled(part._spread, [*found, None, None], [*wanted, None, None])
-    )
+    entries = zip(part.declared, part.sizes[: -len(wanted)])
+    return part.bound([*[own or default_states(size) for own, size in entries], *wanted])
 
 
 def _shape(part: Any) -> tuple[int, ...]:

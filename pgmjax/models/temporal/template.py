@@ -8,14 +8,14 @@ from typing import Any, NamedTuple, final
 import jax
 import numpy as np
 
-from pgmjax.core.arrays import Array, as_floats, is_pandas, is_traced, marked_unless, namespace
+from pgmjax.core.arrays import Array, is_pandas, is_traced, marked_unless, namespace
 from pgmjax.core.errors import EvidenceError, ModelError, is_whole
 from pgmjax.core.labels import Domain
 from pgmjax.core.names import Name, Names
 from pgmjax.core.parameters import real_array
 from pgmjax.factors.composite import selected
-from pgmjax.factors.cpd import Sample, Weighted
-from pgmjax.factors.tables.checks import check_range, check_unrollable
+from pgmjax.factors.cpd import Sample, Weighted, standard_form
+from pgmjax.factors.tables.checks import check_unrollable
 from pgmjax.factors.tables.factor import axes_of
 from pgmjax.factors.tables.table_cpd import TableCPD
 from pgmjax.learning.settings import check_keys
@@ -31,20 +31,12 @@ def margins_of(cpds: Iterable[Any]) -> list[Array]:
     return found
 
 
-def entries_of(cpd: TableCPD) -> tuple[Array, bool]:
-    """A table's normalised rows, and whether they are logarithms. If traced ones are not valid, they are NaN."""
-    table = cpd.parameters
-    if is_traced(table):
-        valid = ((table >= (-np.inf if cpd.is_log else 0)) & (table < np.inf)).all()
-        entries = cpd.to_factor().parameters
-        return marked_unless(valid, entries), cpd.is_log
-    if not cpd.checked:
-        # It came back from JAX, and may be anything.
-        cpd = TableCPD.of(cpd.scope, as_floats(cpd.to_factor().parameters), cpd.declared, cpd.is_log)
-        check_range(as_floats(table), cpd.is_log, cpd.title)
-        check_range(cpd.parameters, cpd.is_log, cpd.title)
-        table = cpd.to_factor().parameters
-    return table, cpd.is_log
+def entries_of(cpd: Any) -> tuple[Array, bool]:
+    """The normalised rows of `as_table`, and whether they are logarithms. Traced ones that are not valid are NaN."""
+    cpd = cpd.as_table().settled()
+    if not is_traced(table := cpd.parameters):
+        return table, cpd.is_log
+    return marked_unless(cpd.is_valid() & (table < np.inf).all(), cpd.to_factor().parameters), cpd.is_log
 
 
 def given_states(cpd: Any, codes: Mapping[Name, Any]) -> Any:
@@ -182,6 +174,12 @@ class TwoSlices(NamedTuple):
         """The labels in a slice, and in the one before."""
         return Domain([*self.states, *map(Previous, self.states)], self.states.labels * 2)
 
+    def in_standard_form(self) -> "TwoSlices":
+        """The template that an engine takes. A CPD that serves in every slice is still one object."""
+        step = {name: standard_form(cpd) for name, cpd in self.step.items()}
+        first = {n: step[n] if cpd is self.step[n] else standard_form(cpd) for n, cpd in self.first.items()}
+        return TwoSlices(self.variables, self.states, first, step, self.schedules, self.ties)
+
     def scheduled(self, start: Any, steps: int) -> tuple[dict[Name, Array], Array]:
         """Each scheduled variable's codes at some steps, now and one step earlier, and whether they all exist."""
         found, valid, parents, times = {}, True, self.parents, start + np.arange(steps, dtype=np.int32)
@@ -238,13 +236,9 @@ def packed_ties(tied: Any, template: TwoSlices) -> tuple[tuple[Name, bytes], ...
 
 def row_parameters(cpd: Any) -> dict[str, Array] | None:
     """A CPD's numbers with its rows on their first axes, if it has such a form."""
-    return (
-        cpd.by_state()
-        if cpd.continuous
-        else {"values": cpd.parameters}
-        if isinstance(cpd, TableCPD)
-        else None
-    )
+    if cpd.continuous:
+        return cpd.by_state()  # type: ignore[no-any-return]
+    return {"values": cpd.parameters} if cpd.as_table() is cpd else None
 
 
 def _leaders(groups: Any, cpd: Any, states: Domain) -> Array:

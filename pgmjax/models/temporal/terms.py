@@ -54,8 +54,8 @@ class Features:
         if xp is np:
             # An error then names the CPD.
             tables = [entries_of(cpd)[0] for cpd in cpds]
-        self.stacked = TableCPD.of(scope, xp.stack(tables), (None, *first.declared), first.is_log)
-        self.stacked.__dict__["checked"] = xp is np
+        declared = None, *first.declared
+        self.stacked = TableCPD.of(scope, xp.stack(tables), declared, first.is_log, checked=xp is np)
 
     def likelihoods(self, dtype: Any) -> tuple[Array, Array | None]:
         """ln of the product of each step's entries, as (steps and sequences, joint states of the parents).

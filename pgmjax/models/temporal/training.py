@@ -22,7 +22,7 @@ from pgmjax.learning.settings import (
     row_weights,
     ruled_out,
 )
-from pgmjax.learning.updates import CPDUpdate, updates_for
+from pgmjax.learning.updates import CPDUpdate, has_measured_inputs, updates_for
 from pgmjax.models.temporal.batches import RaggedBatch
 from pgmjax.models.temporal.sequences import Sequences
 from pgmjax.models.temporal.template import Previous, TwoSlices, plain
@@ -209,7 +209,7 @@ def updates_of(
     if keyed := isinstance(pseudo_counts := as_dict(pseudo_counts, aliases), Mapping):
         check_keys("pseudo_counts", pseudo_counts, aliases, "the name of a CPD")
         pseudo_counts = _by_slot(pseudo_counts, aliases)
-    rows = data.rows() if any(cpd._takes_either_kind for cpd in cpds.values()) else None
+    rows = data.rows() if any(has_measured_inputs(cpd, data.states) for cpd in cpds.values()) else None
     for slot, cpd in cpds.items():
         child, own = slot[0], held.get(slot, False)
         extra = pseudo_counts.get(slot, 0.0) if keyed else pseudo_counts if child in data.states else 0.0
