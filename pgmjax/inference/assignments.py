@@ -32,7 +32,7 @@ def most_probable(
 
     Z may cost far more than they do, so in a concrete call it is left `pending`.
     """
-    question = Question(product, evidence, variables)
+    question = Question(product := product.levelled(), evidence, variables)
     unknown, xp = question.shape.unknown, question.xp
     best, found = _best(question, k)
     log_total, states = xp.asarray(best), found if k is None else found.states
@@ -40,8 +40,6 @@ def most_probable(
     codes = _stacked(question, variables, columns, states.shape[1:-1])
     if question.traced:
         # The choice has no derivative. The probability of what was chosen has, and is found again to get it.
-        product = product.levelled()
-        evidence = evidence._replace(soft={v: each.levelled() for v, each in evidence.soft.items()})
         weights = partial(_log_weights, Question(product, evidence, variables, True))
         whole = _log_whole(product, evidence, True)
         log_prob = weights(states) - whole if k is None else found.rescored(weights) - whole[None]

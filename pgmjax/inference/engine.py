@@ -211,6 +211,7 @@ def best_states(
     engine: BaseEngine[Rows, Asking], evidence: Rows, asked: Asking, k: Any = None
 ) -> StateArrays:
     """The best joint state of some variables once the others are summed out, or the k best."""
+    evidence = evidence.levelled()
     if k is None:
         return _reported(engine.best(evidence, asked), evidence, engine.domain)
     if not is_whole(k, 1):
@@ -221,7 +222,7 @@ def best_states(
 
 def drawn_states(engine: BaseEngine[Rows, Any], evidence: Rows, draws: int, seed: Any) -> StateArrays:
     """Exact draws of all variables."""
-    return _reported(engine.draw(evidence, check_draws(draws), seed), evidence, engine.domain)
+    return _reported(engine.draw(evidence.levelled(), check_draws(draws), seed), evidence, engine.domain)
 
 
 def _never_rising(log_prob: Array) -> Array:
@@ -291,7 +292,7 @@ def query(engine: Engine, evidence: Evidence, asked: Asked) -> Any:
     """The joint posterior: a table, a Gaussian, or a Gaussian for each state of some discrete variables."""
     if engine.has_only_marginal(asked):
         return marginals(engine, evidence, asked)[asked.names[0]]
-    found, variables = engine.joint(evidence, asked), engine.variables
+    found, variables = engine.joint(evidence.levelled(), asked), engine.variables
     impossible = impossible_rows(found.log_total, evidence, variables.discrete)
     discrete = variables.discrete.subset(found.scope)
     if found.gaussians is None:
@@ -312,7 +313,7 @@ def query(engine: Engine, evidence: Evidence, asked: Asked) -> Any:
 
 def marginals(engine: Engine, evidence: Evidence, asked: Asked) -> Marginals:
     """The posterior of each variable."""
-    found, variables = engine.marginals(evidence, asked), engine.variables
+    found, variables = engine.marginals(evidence.levelled(), asked), engine.variables
     impossible = impossible_rows(found.log_total, evidence, variables.discrete)
     if found.packed:
         flat = rows_first(found.values, evidence, impossible)

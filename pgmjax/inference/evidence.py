@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import compress
 from math import prod
-from typing import Any, NamedTuple, Protocol, final
+from typing import Any, NamedTuple, Protocol, Self, final
 
 import jax
 import jax.numpy as jnp
@@ -68,11 +68,14 @@ class Weights(NamedTuple):
         """Other entries in the same form."""
         return Weights(entries, self.is_log)
 
+    @property
+    def offsets(self) -> Array:
+        """The greatest of each row of logarithms, or 0 if it rules out every state."""
+        return finite(constant(self.entries).max(-1))
+
     def levelled(self) -> "Weights":
-        """With logarithms less the greatest in their row, which changes no posterior."""
-        if not self.is_log:
-            return self
-        return self.holding(self.entries - finite(constant(self.entries).max(-1, keepdims=True)))
+        """With logarithms less their `offsets`."""
+        return self.holding(self.entries - self.offsets[..., None]) if self.is_log else self
 
     def by_row(self, change: Callable[[Array], Array]) -> "Weights":
         """With a change made to the rows, unless one line of weights serves them all."""
@@ -96,6 +99,12 @@ class AnyEvidence(Protocol):
 
     def complaint(self, domain: Domain) -> str:
         """The message for a single one that is impossible. `domain` has the labels of any codes."""
+
+    def levelled(self) -> Self:
+        """With a greatest log-likelihood of 0 for each variable in each row.
+
+        That changes no posterior. An offset such as -1e9 would leave no digits for what is added to it.
+        """
 
 
 class Evidence(NamedTuple):
@@ -155,6 +164,12 @@ class Evidence(NamedTuple):
         return "the continuous evidence has density zero" + f" together with {listing(terms, 40)}" * bool(
             terms
         )
+
+    def levelled(self) -> "Evidence":
+        if not (logs := {v: each for v, each in self.soft.items() if each.is_log}):
+            return self
+        own = {v: each.levelled() for v, each in logs.items() if type(each.entries) is np.ndarray}
+        return self._replace(soft=self.soft | _in_stacks(logs, Weights.levelled) | own)
 
     def repeated(self, times: int) -> "Evidence":
         """Each row several times in turn, on a further axis."""
@@ -461,17 +476,21 @@ def _with_likelihood(domain: Domain, evidence: Evidence, unread: dict[Name, tupl
             weights = weights.reshape(-1, weights.shape[-1])
         soft[number] = Weights(weights, is_log)
     codes = namespace(evidence.codes).broadcast_to(evidence.codes, (len(evidence.codes), prod(shape)))
-    return evidence._replace(codes=codes, soft=_marked(soft), shape=shape)
+    return evidence._replace(codes=codes, soft=_in_stacks(soft, _marked), shape=shape)
 
 
-def _marked(soft: dict[int, Weights]) -> dict[int, Weights]:
-    """Traced weights of one shape are checked together, so that the compiled code does not grow with their number."""
+def _marked(weights: Weights) -> Weights:
+    return weights.holding(checked_weights(weights.entries, None, (), weights.is_log))
+
+
+def _in_stacks(soft: dict[int, Weights], change: Callable[[Weights], Weights]) -> dict[int, Weights]:
+    """Change the traced weights. Those of one shape go together, so that the code does not grow with their number."""
     alike: dict[tuple[Any, ...], list[int]] = {}
     for variable, (entries, is_log) in soft.items():
         if type(entries) is not np.ndarray:
             alike.setdefault((jax.typeof(entries), is_log), []).append(variable)
     for (_, is_log), variables in alike.items():
-        stack = checked_weights(stack_vectors([soft[v].entries for v in variables]), None, (), is_log)
+        stack = change(Weights(stack_vectors([soft[v].entries for v in variables]), is_log)).entries
         soft = soft | {v: Weights(each, is_log) for v, each in zip(variables, jnp.unstack(stack, axis=-2))}
     return soft
 

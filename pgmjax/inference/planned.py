@@ -8,7 +8,7 @@ import numpy as np
 
 from pgmjax.contraction.network import Indices, Result, Task, unpacked, volume
 from pgmjax.contraction.runner.memory import check_result_fits
-from pgmjax.core.arrays import Array, finite, is_traced
+from pgmjax.core.arrays import Array, finite
 from pgmjax.core.errors import APPROXIMATIONS, TooLarge, listing
 from pgmjax.core.options import current_options, with_progress
 from pgmjax.factors.tables.factor import Factor
@@ -34,11 +34,7 @@ class Contraction(Engine):
     def log_prob(self, evidence: Evidence) -> Array:
         if self.product.structure.normalised:
             return self.log_partition(evidence)
-        own, product = self, self.product
-        if product.tracers:
-            own = Contraction(product.levelled())
-        elif is_traced(evidence.codes, evidence.soft):
-            own = Contraction(product.concrete.memo.get("levelled", product.levelled))
+        own = Contraction(self.product.levelled())
         log_total = own.log_partition(evidence)
         # Where Z is 0 the evidence has no weight either, and that stays -inf.
         return log_total - finite(own._log_z()).astype(log_total.dtype)

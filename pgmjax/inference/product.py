@@ -187,6 +187,11 @@ class Product:
 
     def levelled(self) -> "Product":
         """The same distribution, with a greatest log-potential of 0 in each table, so that no offset costs digits."""
+        if not any(form.is_log and not (form.compact or form.conditional) for form, _, _ in self.blocks):
+            return self
+        return self._levelled() if self.tracers else self.concrete.memo.get("levelled", self._levelled)
+
+    def _levelled(self) -> "Product":
         blocks = list(self.validated().blocks)
         # Like tables share one reduction, so that the compiled code does not grow with their number.
         alike: dict[tuple[Any, ...], list[int]] = {}

@@ -124,7 +124,9 @@ class Chain(Lowered):
         return None if self._is_batch or self.lengths is not None else self._product
 
     def _entropies(self, signed: Signed, *given: Any) -> Array:
-        source = self._source(lambda own, *given: (own._engine.question(own._evidence(*given)),), given)
+        source = self._source(
+            lambda own, *given: (own._engine.question(own._evidence(*given).levelled()),), given
+        )
         return chain_information.entropies(source, signed)
 
     def _kl(self, other: Any, names: Names, cross: bool, *given: Any) -> Array:
@@ -133,7 +135,9 @@ class Chain(Lowered):
 
         def questions(own: Chain, *given: Any) -> tuple[Any, ...]:
             traced = is_traced(own, other)
-            return tuple([each._engine.question(each._evidence(*given), traced) for each in (own, other)])
+            return tuple(
+                [each._engine.question(each._evidence(*given).levelled(), traced) for each in (own, other)]
+            )
 
         return chain_information.kl(self._source(questions, given), names, cross)
 

@@ -163,13 +163,17 @@ class FactorModel(Model):
         return self.query(self.variables)  # type: ignore[no-any-return]
 
     def _steep(self, measure: Array, names: Names, *given: Any) -> Array:
-        source = self._source(lambda model, *given: (model._contents.joint, model._evidence(*given)), given)
+        source = self._source(
+            lambda model, *given: (model._contents.joint, model._evidence(*given).levelled()), given
+        )
         return source.steep(measure, partial(gaussian_information.impossible_mass, names=names))
 
     def _entropies(self, signed: Signed, *given: Any) -> Array:
         if not isinstance(self._contents, ContinuousContents):
             return super()._entropies(signed, *given)
-        found = gaussian_information.entropies(self._contents.joint, self._evidence(*given), signed)
+        found = gaussian_information.entropies(
+            self._contents.joint, self._evidence(*given).levelled(), signed
+        )
         return self._steep(found, signed[0][1], *given)
 
     def _kl(self, other: Any, names: Names, cross: bool, *given: Any) -> Array:
@@ -182,7 +186,7 @@ class FactorModel(Model):
             return gaussian_information.kl(p._contents.joint, q._contents.joint, mine, theirs, names)
 
         # The narrow directions of a dense covariance need more digits than float32 has.
-        found = in_float64(kl, self, other, *[model._evidence(*given) for model in (self, other)])
+        found = in_float64(kl, self, other, *[model._evidence(*given).levelled() for model in (self, other)])
         with without_row_warnings():
             return (
                 self._entropies([(1, names)], *given) + found if cross else self._steep(found, names, *given)

@@ -197,7 +197,7 @@ class PCFG(Module):
             0.5
         """
         given = self._given(sentences, lengths, log_likelihood)
-        log_total, spans, in_logs = self._engine.spans(given)
+        log_total, spans, in_logs = self._engine.spans(given.levelled())
         impossible, places = impossible_rows(log_total, given), default_states(spans.shape[1])
 
         def shaped(spans: Array) -> Array:

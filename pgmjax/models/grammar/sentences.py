@@ -19,7 +19,7 @@ from pgmjax.core.labels import GAP, Domain, Label, States, default_states, posit
 from pgmjax.core.module import Module
 from pgmjax.core.parameters import Axis, in_row_order, is_default, read
 from pgmjax.factors.tables.factor import Table
-from pgmjax.inference.evidence import with_rows
+from pgmjax.inference.evidence import Weights, with_rows
 from pgmjax.inference.results import MostProbable, has_numbers
 
 if TYPE_CHECKING:
@@ -73,6 +73,11 @@ class GivenSentences(NamedTuple):
         if self.up_to:
             return f"the grammar has no sentence within max_length={self.batch.lengths[0]}"
         return "the sentence has probability zero: the grammar has no parse of it"
+
+    def levelled(self) -> "GivenSentences":
+        if (scores := self.batch.scores) is None:
+            return self
+        return self._replace(batch=self.batch._replace(scores=Weights(scores, True).levelled().entries))
 
 
 def gathered(

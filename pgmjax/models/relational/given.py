@@ -217,6 +217,9 @@ class GivenWorlds(NamedTuple):
             terms + [likelihood_title(name, each.is_log) for name, each in self.soft.items()]
         )
 
+    def levelled(self) -> "GivenWorlds":
+        return self._replace(soft={name: each.levelled() for name, each in self.soft.items()})
+
 
 def gathered(
     variables: GroundVariables, given: Any, likelihood: Any = None, log_likelihood: Any = None

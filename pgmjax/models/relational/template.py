@@ -362,7 +362,7 @@ class RelationalModel(Module, ABC):
         """
         known = self._given(skeleton, given, likelihood, log_likelihood)
         asked = _ground_variables(known.variables, variables)
-        found = self._engine.joint(known, list(map(str, asked)))
+        found = self._engine.joint(known.levelled(), list(map(str, asked)))
         return engine.as_factor(found, asked, known, impossible_rows(found.log_total, known))
 
     @documented(RELATIONAL_TEXTS)
@@ -389,7 +389,7 @@ class RelationalModel(Module, ABC):
             array([0.818, 0.5  ])
         """
         known = self._given(skeleton, given, likelihood, log_likelihood)
-        found = self._engine.marginals(known, asked := self._asked(attributes))
+        found = self._engine.marginals(known.levelled(), asked := self._asked(attributes))
         impossible = impossible_rows(found.log_total, known)
         return WorldMarginals({name: Posteriors.of(known, name, found, impossible) for name in asked})
 

@@ -105,12 +105,12 @@ class TemporalModel(Module, ABC):
         return self.variables
 
     def _filtered(self, sequences: Sequences, belief: Belief | None = None) -> Inferred:
-        sequences = not_empty(sequences)
+        sequences = not_empty(sequences)._levelled()
         found = self._engine(sequences, belief).filter(sequences, belief)
         return found if belief is None else found._replace(log_prob=found.log_prob + belief.log_prob)
 
     def _smoothed(self, sequences: Sequences) -> Inferred:
-        sequences = not_empty(sequences)
+        sequences = not_empty(sequences)._levelled()
         return self._engine(sequences).smooth(sequences)
 
     @documented(TEMPORAL_TEXTS)
@@ -264,7 +264,7 @@ class TemporalModel(Module, ABC):
             self.variables,
             posterior,
             found.approximate,
-            log_prob=per_row(found.log_prob, batch),
+            log_prob=per_row(batch.with_offsets(found.log_prob), batch),
             lengths=sequences.steps + (0 if belief is None else belief.lengths),
             state=found.state,
         )
@@ -420,7 +420,7 @@ class TemporalModel(Module, ABC):
                 raise ModelError(
                     f"{self!r} is compared with a model of the same variables and states, not {other!r}"
                 )
-        batch, totals, sums = self._evidence(observations, extras), [], []
+        batch, totals, sums = self._evidence(observations, extras).levelled(), [], []
 
         def mass(models: list[Self], group: Sequences) -> Array:
             steps = zip(*[model._engine(group).chain_rule(group, names).steps for model in models])
@@ -551,7 +551,7 @@ class TemporalModel(Module, ABC):
             self.variables,
             posterior,
             found.approximate,
-            log_prob=per_row(found.log_prob, batch),
+            log_prob=per_row(batch.with_offsets(found.log_prob), batch),
             lengths=_lengths(sequences),
         )
 

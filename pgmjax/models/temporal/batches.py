@@ -60,6 +60,17 @@ class RaggedBatch(NamedTuple):
     def complaint(self, domain: Domain) -> str:
         return "the observations have probability zero"
 
+    def levelled(self) -> "RaggedBatch":
+        groups = [group._levelled() for group in self.groups]
+        return self._replace(groups=groups, whole=lambda: self.whole()._levelled())
+
+    def with_offsets(self, log_prob: Array) -> Array:
+        """Each sequence's log-probability, from that of the `levelled` batch."""
+        if not any(self.groups[0].in_logs):
+            return log_prob
+        offsets = [sum(w.offsets.sum(1) for w in each.soft.values() if w.is_log) for each in self.groups]
+        return log_prob + self.per_sequence(offsets).astype(log_prob.dtype)
+
     def extended(self, steps: int) -> "RaggedBatch":
         """Each sequence followed by some steps at which nothing is observed."""
         groups = [group.extended(steps) for group in self.groups]

@@ -277,9 +277,6 @@ class ChainEngine(SequenceEngine):
 
     def k_best(self, sequences: Sequences, asked: Names, k: int) -> StateArrays:
         """Of the discrete ones, which must include all that are not leaves."""
-        sequences = sequences.replace(
-            likelihood=tuple([each.levelled().entries for each in sequences.soft.values()])
-        )
         ground = self._ground(sequences, names := [name for name in asked if name in self.states])
         best, states = walk(*ground.chain()) if k == 1 else k_best(*ground.chain(), k)
         total, columns = self.log_prob(sequences), ground.path_columns(states, k)

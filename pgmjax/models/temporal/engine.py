@@ -22,9 +22,9 @@ from pgmjax.models.temporal.sequences import Belief, Inferred, Sequences
 
 
 class SequenceEngine(BaseEngine[Sequences, Names]):
-    """It always sees a batch, of at least one step. What it gives for padding does not matter.
+    """It always sees a batch, of at least one step, whose log-likelihoods are levelled.
 
-    Paths have an axis of steps after that of their variables.
+    What it gives for padding does not matter. Paths have an axis of steps after that of their variables.
     """
 
     @abstractmethod
@@ -77,7 +77,8 @@ class InGroups(BaseEngine[RaggedBatch, Names]):
         return [(self.engine_for(group), group) for group in map(not_empty, batch.groups)]
 
     def log_prob(self, batch: RaggedBatch) -> Array:
-        return batch.per_sequence([engine.log_prob(group) for engine, group in self._each(batch)])
+        each = [engine.log_prob(group) for engine, group in self._each(batch.levelled())]
+        return batch.with_offsets(batch.per_sequence(each))
 
     def best(self, batch: RaggedBatch, asked: Names) -> StateArrays:
         return _best(batch, [engine.best(group, asked) for engine, group in self._each(batch)], 0)

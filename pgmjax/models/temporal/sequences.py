@@ -8,7 +8,6 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from pgmjax.contraction.chain.slice import centred
 from pgmjax.contraction.runner.memory import check_result_fits
 from pgmjax.core.aliases import NameOrNames
 from pgmjax.core.arrays import Array, constant, is_traced, log, namespace
@@ -230,21 +229,24 @@ class Sequences(Module):
         """
         return set() if self.gaps is None else {*self.states, *self.continuous}.difference(self.gaps)
 
+    def _levelled(self) -> "Sequences":
+        """With a greatest log-likelihood of 0 at each step, which changes no posterior."""
+        if not any(self.in_logs):
+            return self
+        return self.replace(likelihood=tuple([each.levelled().entries for each in self.soft.values()]))
+
     def scaled_likelihood(self) -> tuple[dict[Name, Weights], Array]:
-        """The soft evidence, with each step's weights divided by their greatest.
+        """The soft evidence, with each step's plain weights divided by their greatest. Logarithms stay as they are.
 
         Returns:
             Those weights by variable, and ln of all that each sequence was divided by.
         """
-        scaled, log_scale = {}, 0.0
-        for name, weights in self.soft.items():
-            if weights.is_log:
-                entries, tops = centred(weights.entries)
-            else:
-                top = constant(weights.entries).max(-1)
+        scaled, log_scale = self.soft, np.zeros(self.count, np.float32)
+        for name, (entries, is_log) in self.soft.items():
+            if not is_log:
+                top = constant(entries).max(-1)
                 top = top + (top == 0)
-                entries, tops = weights.entries / top[..., None], log(top)
-            scaled[name], log_scale = weights.holding(entries), log_scale + tops.sum(1)
+                scaled[name], log_scale = Weights(entries / top[..., None]), log_scale + log(top).sum(1)
         return scaled, log_scale
 
 
