@@ -9,21 +9,23 @@ import jax
 import numpy as np
 
 from pgmjax.contraction.gaussian.factorise import Blocks, Scalars, ScalarSteps, narrow_steps
-from pgmjax.contraction.gaussian.moments import GaussianMoments, Want, moments
+from pgmjax.contraction.gaussian.moments import GaussianMoments, Want, marked, moments
 from pgmjax.contraction.gaussian.pattern import Lines, Pattern, Quadratic
 from pgmjax.contraction.gaussian.rounding import checked, in_decimals, rescued
 from pgmjax.contraction.gaussian.schedule import FrontSchedule
+from pgmjax.contraction.recurrence import unless_any
 from pgmjax.contraction.runner.devices import is_accelerator
 from pgmjax.contraction.runner.kernel import History, Kernel, Place, Route
 from pgmjax.contraction.runner.memory import check_result_fits, for_concrete, in_bytes, memory_limit
 from pgmjax.contraction.runner.run import Compiled, run
 from pgmjax.contraction.runner.tiles import cast, even_tile
-from pgmjax.contraction.runner.tracing import by_rows, shared_out
+from pgmjax.contraction.runner.tracing import by_rows, concretely, for_host, shared_out
 from pgmjax.core.arrays import Array, namespace, traced_dtype
 from pgmjax.core.caching import PLANS
 from pgmjax.core.errors import TooLarge
+from pgmjax.core.matrices import with_rank
 from pgmjax.core.meshes import per_device
-from pgmjax.core.options import current_options, one_thread
+from pgmjax.core.options import Options, current_options, one_thread
 
 # (largest merged front, most variables that make one front), for a few matrices and for many.
 # Compiling takes long for each batch of fronts, so it is worth having fewer.
@@ -62,6 +64,8 @@ class EliminationJob(NamedTuple):
     traced: bool
     # Whether QR takes the further steps that give it derivatives.
     differentiable: bool = False
+    # The options for decimals on the host, if a trace may need those.
+    host: Options | None = None
 
 
 class EliminationCost(NamedTuple):
@@ -96,17 +100,18 @@ def integrate(
         )
     if not rows:
         # One made-up row gives the shapes.
-        arrays = [_with_one_row(each) for each in (form.entries, form.vector, values, noise)]
+        arrays = jax.tree.map(_with_one_row, [*form[1:], values, noise])
         found = integrate(
-            Quadratic(form.pattern, *arrays[:2]), observed._replace(values=arrays[2]), want, stiff, arrays[3]
+            Quadratic(form.pattern, *arrays[:3]), observed._replace(values=arrays[3]), want, stiff, arrays[4]
         )
         return jax.tree.map(lambda each: each[..., :0], found)  # type: ignore[no-any-return]
     arrays = [form.entries, form.vector, values, observed.fixed, observed.gappy, noise]
+    arrays.append(form.lines if job.roots else None)
     if job.traced:
-        arrays = jax.tree.map(lambda a: a if a.dtype == bool else a.astype(dtype), [*arrays, form.lines])
+        arrays = jax.tree.map(lambda a: a if a.dtype == bool else a.astype(dtype), arrays)
         key: Any = job
         compiled = PLANS.get(key, lambda: jax.jit(partial(_traced, job)), weight_of(job.pattern.size))
-        axes = [*_Elimination.in_axes, -1]
+        axes = _Elimination.in_axes
         if job.shared:
             return per_device(compiled)(*shared_out(arrays, axes, rows))  # type: ignore[no-any-return]
         return by_rows(lambda own: compiled(*own), arrays, axes, rows, cost.row_bytes)  # type: ignore[no-any-return]
@@ -132,7 +137,9 @@ def plan_job(
         )
     if plan is None:
         plan = _schedule(pattern, free, forms * (1 if shared else rows), traced)
-    return EliminationJob(pattern, plan, want, shared, roots, traced)
+    # A callback keeps a program out of JAX's persistent cache. Only free variables that share a row can be loose.
+    is_loose = traced and stiff and np.bincount(pattern.rows[free[pattern.columns]]).max(initial=0) > 1
+    return EliminationJob(pattern, plan, want, shared, roots, traced, host=for_host() if is_loose else None)
 
 
 def _schedule(pattern: Pattern, free: Array, matrices: int, compiled: bool) -> FrontSchedule:
@@ -175,7 +182,7 @@ class _Elimination(Kernel):
     NumPy works in float64 whatever the dtype, since its choice between J and its root counts on those digits.
     """
 
-    in_axes: Any = [-1, -1, -1, None, None, -1]  # noqa: RUF012
+    in_axes: Any = [-1, -1, -1, None, None, -1, -1]  # noqa: RUF012
 
     def __init__(
         self,
@@ -218,7 +225,7 @@ class _Elimination(Kernel):
         compiled = PLANS.get(key, lambda: Compiled(partial(_on_a_copy, job)), weight_of(job.pattern.size))
         batches = len(plan.batches)
         return Route(
-            lambda arrays, _, device: _in_one_form(job, compiled(device, *arrays)),
+            lambda arrays, _, device: _in_one_form(job, compiled(device, *arrays[:-1])),
             tile,
             seconds,
             padded=tile,
@@ -237,21 +244,23 @@ class _Elimination(Kernel):
     def doubted(self, result: GaussianMoments, place: Place) -> Array | None:
         if result.failed is None or not result.failed.any():
             return None
-        if place.device is None and not (self.job.roots and self._decimal_steps()):
+        if place.device is None and not (self.job.roots and _decimal_steps(self.job.pattern, self.free)):
             return None
         # Only QR looks for lost digits, so if NumPy would not use it, its results have another form.
         by_row = self.job.roots or self.job.pattern.height is None
         return result.failed.any((0, 1) if by_row else None)
 
     def careful(self, place: Place) -> Kernel:
-        job = self.job if place.device is not None else self.job._replace(plan=self._decimal_steps())  # type: ignore[arg-type]
+        job = self.job
+        if place.device is None:
+            job = job._replace(plan=_decimal_steps(job.pattern, self.free))  # type: ignore[arg-type]
         return _Elimination(job, self.cost, self.forms, self.rows, self.free, compiles=False)
 
-    def _decimal_steps(self) -> ScalarSteps | None:
-        """None if the graph is too wide for decimals. Then the failures of floats stand."""
-        pattern, free = self.job.pattern, self.free
-        key: Any = pattern, free.tobytes(), _DECIMAL_WIDTH
-        return PLANS.get(key, lambda: narrow_steps(pattern, free, _DECIMAL_WIDTH), weight_of(pattern.size))
+
+def _decimal_steps(pattern: Pattern, free: Array) -> ScalarSteps | None:
+    """None if the graph is too wide for decimals. Then the failures of floats stand."""
+    key: Any = pattern, free.tobytes(), _DECIMAL_WIDTH
+    return PLANS.get(key, lambda: narrow_steps(pattern, free, _DECIMAL_WIDTH), weight_of(pattern.size))
 
 
 def _run(
@@ -324,8 +333,8 @@ def _traced(job: EliminationJob, *arrays: Any) -> GaussianMoments:
     _, _, *given, lines = arrays
     if not job.roots:
         return _on_a_copy(job, *arrays)
-    if lines is None or lines.stds.dtype == np.float64:
-        return _by_roots(job, *arrays)
+    if lines.stds.dtype == np.float64:
+        return _mended(job, _by_roots(job, *arrays), lines, *given)
     narrow = job._replace(want=job.want._replace(for_float32=True))
 
     @jax.jit
@@ -334,7 +343,40 @@ def _traced(job: EliminationJob, *arrays: Any) -> GaussianMoments:
         own = narrow._replace(traced=False) if lines.stds.dtype == np.float64 else job
         return _by_roots(own, *lines.form(deepcopy(job.pattern))[1:3], *given, lines)
 
-    return rescued(_by_roots(narrow, *arrays), job.want, eliminate, lines, *given)
+    return rescued(_by_roots(narrow, *arrays), job.want, eliminate, partial(_mended, job), lines, *given)
+
+
+def _mended(job: EliminationJob, found: GaussianMoments, lines: Lines, *given: Array) -> GaussianMoments:
+    """What a trace has found, with the (forms, rows) that `failed` done again in decimals, on the host."""
+    assert found.failed is not None
+    wrong, found = found.failed.any(0), found._replace(failed=None)
+    if (settings := job.host) is None:
+        return marked(found, wrong)
+    wrong &= jax.numpy.isfinite(lines.stds).all(0)
+    arrays, tree = jax.tree.flatten(found)
+
+    def redo() -> list[Array]:
+        on_host = partial(_decimal_rows, job, [each.shape for each in arrays])
+        exact = concretely(on_host, arrays, settings, wrong, lines, *given)
+        return [jax.numpy.where(with_rank(wrong, old.ndim), new, old) for new, old in zip(exact, arrays)]
+
+    return jax.tree.unflatten(tree, unless_any(wrong, arrays, redo))  # type: ignore[no-any-return]
+
+
+def _decimal_rows(job: EliminationJob, shapes: Any, wrong: Array, lines: Lines, *given: Array) -> list[Array]:
+    """The moments of the rows in which a form is `wrong`, each on its own. The other rows get any numbers."""
+    values, fixed, gappy, noise = given
+    chosen = np.broadcast_to(wrong.any(0), values.shape[1:])
+    if not chosen.any():
+        return list(map(np.zeros, shapes))
+    if (plan := _decimal_steps(job.pattern, ~fixed)) is None:
+        raise TooLarge("the graph is too dense to eliminate in decimals")
+    lines, values, noise = jax.tree.map(
+        lambda each: each[..., chosen] if each.shape[-1] > 1 else each, (lines, values, noise)
+    )
+    own, places = job._replace(plan=plan, shared=False), np.maximum(chosen.cumsum() - 1, 0)
+    found = _run(own, lines.entries, lines.vector, values, fixed, gappy, noise, lines)
+    return [each[..., places[: shape[-1]]] for each, shape in zip(jax.tree.leaves(found), shapes)]
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -354,4 +396,4 @@ def _on_a_copy(job: EliminationJob, *arrays: Array) -> GaussianMoments:
 
 
 def _with_one_row(array: Array) -> Array:
-    return array if array is None or array.shape[-1] else np.ones((*array.shape[:-1], 1), array.dtype)
+    return array if array.shape[-1] else np.ones((*array.shape[:-1], 1), array.dtype)

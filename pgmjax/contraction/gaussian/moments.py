@@ -38,7 +38,7 @@ class GaussianMoments(NamedTuple):
     # (variables,), with observed values in their places.
     means: Array | None = None
     # Variances (variables,); or R with covariance R'R, (all variables, variables); or a draw (variables,).
-    # For R in a float32 trace, it and the means list the variables twice: the second time, what rounding took off.
+    # For R in a float32 trace, it and the means list the variables twice more, for what rounding took off.
     spread: Array | None = None
     # (all variables,): those along which an information form diverges, or a square-root form may lose its digits.
     failed: Array | None = None

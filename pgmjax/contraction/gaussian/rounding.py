@@ -1,7 +1,7 @@
 """Whether an elimination has kept its digits, and doing it again in float64 or in long decimals where not."""
 
 from collections.abc import Callable
-from decimal import Context, Decimal, localcontext
+from decimal import MAX_EMAX, MIN_EMIN, Context, Decimal, localcontext
 from functools import partial
 from typing import Any
 
@@ -10,11 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from pgmjax.contraction.gaussian.factorise import Blocks, Scalars, ScalarSteps
-from pgmjax.contraction.gaussian.moments import GaussianMoments, Want, irregular, marked, moments, spread_of
-from pgmjax.contraction.gaussian.pattern import Quadratic
+from pgmjax.contraction.gaussian.moments import GaussianMoments, Want, irregular, moments, spread_of
+from pgmjax.contraction.gaussian.pattern import Lines, Quadratic
 from pgmjax.contraction.recurrence import any_in_batch
-from pgmjax.contraction.runner.tracing import in_float64, with_remainder
-from pgmjax.core.arrays import Array, constant, namespace
+from pgmjax.contraction.runner.memory import check_result_fits
+from pgmjax.contraction.runner.tracing import in_float64, with_remainders
+from pgmjax.core.arrays import Array, constant, is_traced, namespace
 from pgmjax.core.matrices import LOG_2PI
 
 # --- Whether the elimination of a square-root form has kept its digits.
@@ -32,16 +33,13 @@ _CHEAP = 2**22
 def checked(
     factor: Blocks, form: Quadratic, free: Array, x: Array, noise: Array, want: Want
 ) -> GaussianMoments:
-    """The `moments`, with the variables that have `failed` to keep their digits.
-
-    Under a trace NaN says so, unless the caller wants the suspects, to do them again.
-    """
+    """The `moments`, with the variables that have `failed` to keep their digits; or `for_float32`, the suspects."""
     found = moments(factor, form, free, x, noise, want)
     failed = _suspects(factor, form, free, want)[..., None]
     disagree = partial(_disagree, found, factor, form, free, x, want)
     if factor.traced and not want.for_float32:
         wrong = jax.lax.cond(any_in_batch(failed), disagree, lambda: jnp.zeros(found.log_total.shape, bool))
-        return marked(found, wrong & failed.any(0))
+        return found._replace(failed=failed & wrong.any(1)[None, :, None])
     work = x.shape[1] * (factor.schedule.flops + factor.schedule.entries * x.shape[2])
     if factor.xp is np and work > _CHEAP and failed.any():
         failed &= disagree().any(1)[None, :, None]
@@ -100,37 +98,40 @@ def _tolerance(dtype: np.dtype) -> float:
 
 
 def rescued(
-    found: GaussianMoments, want: Want, eliminate: Callable[..., GaussianMoments], *arrays: Any
+    found: GaussianMoments,
+    want: Want,
+    eliminate: Callable[..., GaussianMoments],
+    mend: Callable[..., GaussianMoments],
+    *arrays: Any,
 ) -> GaussianMoments:
-    """What was `found` in float32 or, if any of that is suspect, what `eliminate(*arrays)` gives in float64."""
+    """What was `found` in float32 or, if any of that is suspect, what `eliminate(*arrays)` gives in float64.
+
+    The forms that fail in that too are left to `mend(moments, *arrays)`.
+    """
     assert found.failed is not None
     suspect, found = found.failed.any() | jnp.isnan(found.log_total).any(), found._replace(failed=None)
 
     def again(rough: GaussianMoments, *arrays: Any) -> Any:
         exact = eliminate(*arrays)
         failed, exact = exact.failed, exact._replace(failed=None)
-        if failed is None:
-            # Its own NaNs are by row, which gave each row a copy of what they share.
-            shared = partial(jnp.max, axis=-1, keepdims=True)
-            return jax.tree.map(
-                lambda own, like: own if own.shape == like.shape else shared(own), exact, rough
-            )
-        # A form that is suspect in float64 too is still right if the two precisions agree.
-        agree = np.True_
+        # A form that is suspect in float64 too is still right if the two precisions agree. A TPU has only one.
+        agree: Array = np.bool_(exact.log_total.dtype == np.float64)
         for own, other in zip(jax.tree.leaves(exact), jax.tree.leaves(rough)):
             near = abs(own - other) <= _tolerance(np.dtype(np.float32)) * (abs(own) + (own.ndim == 2))
             agree &= near.all((*range(own.ndim - 2), -1))[:, None]
-        return marked(exact, failed.any(0) & ~agree)
+        return mend(exact._replace(failed=failed & ~agree[None]), *arrays)
 
-    def parted(own: GaussianMoments, parts: Callable[[Array], tuple[Array, Array]]) -> GaussianMoments:
+    def parted(own: GaussianMoments, parts: Callable[[Array], tuple[Array, ...]]) -> GaussianMoments:
         """A joint posterior's narrow directions are differences of its numbers, so those keep their remainders."""
         return own._replace(means=parts(own.means), spread=parts(own.spread)) if want.kind == "joint" else own
 
     def redo() -> Any:
         rough = jax.tree.map(constant, found)
-        return in_float64(lambda *own: parted(again(*own), with_remainder), rough, *arrays)
+        return in_float64(lambda *own: parted(again(*own), with_remainders), rough, *arrays)
 
-    kept = jax.lax.cond(any_in_batch(suspect), redo, lambda: parted(found, lambda a: (a, jnp.zeros_like(a))))
+    kept = jax.lax.cond(
+        any_in_batch(suspect), redo, lambda: parted(found, lambda a: (a, *[jnp.zeros_like(a)] * 2))
+    )
     if want.kind == "joint":
         kept = kept._replace(means=jnp.concatenate(kept.means), spread=jnp.concatenate(kept.spread, 1))
     return kept  # type: ignore[no-any-return]
@@ -144,38 +145,84 @@ _DIGITS = (80, 240, 720)
 _SPARE = 40
 
 _exactly: Any = np.frompyfunc(Decimal, 1, 1)
-_ln: Any = np.frompyfunc(Context(20, traps=[]).ln, 1, 1)
+_ln: Any = np.frompyfunc(Decimal.ln, 1, 1)
 
 
 def in_decimals(
     plan: ScalarSteps, form: Quadratic, free: Array, x: Array, noise: Array, want: Want
 ) -> GaussianMoments:
-    """The same as `moments` for a square-root form. If no precision is enough, all is NaN."""
-    form = Quadratic(form.pattern, _exactly(form.entries), _exactly(form.vector))
+    """The same as `moments` for a square-root form. If no precision is enough, all is NaN.
+
+    It starts from the form's `lines`, since dividing them in floats would part rows that are parallel.
+    The numbers may be under differentiation, if there is one column.
+    """
+    assert form.lines is not None
+    parts, free = [*form.lines, x, *[noise] * (noise is not None)], np.asarray(free)
+
+    def solved(parts: list[Array]) -> tuple[GaussianMoments, bool]:
+        exact = Lines(*parts[:3]).form(form.pattern)
+        factor = Scalars(plan, exact, free)
+        # A pivot that is lost is left as rounding, which makes some variance negative or far too large.
+        losses = factor.variances() * exact.diagonal()
+        enough = ((factor.spreads[..., 0] >= 0) & (losses < Decimal(10) ** (digits - _SPARE))).all()
+        return _moments(factor, exact, free, parts[3], None if noise is None else parts[4], want), enough
+
     for digits in _DIGITS:
-        with localcontext(Context(digits, traps=[])):
-            factor = Scalars(plan, form, free)
-            # A pivot that is lost is left as rounding, which makes some variance negative or far too large.
-            losses = factor.variances() * form.diagonal()
-            enough = ((factor.spreads[..., 0] >= 0) & (losses < Decimal(10) ** (digits - _SPARE))).all()
-            if enough or digits == _DIGITS[-1]:
-                found = _moments(factor, form, free, _exactly(x), noise, want)
-                break
-    return (
-        found if enough else GaussianMoments._make(None if each is None else each * np.nan for each in found)
-    )
+        with _keeping(digits):
+            found, enough = solved([_exactly(np.asarray(constant(each))) for each in parts])
+        if enough:
+            break
+    if enough and is_traced(parts):
+        ends = np.cumsum([len(each) for each in parts])[:-1]
+
+        def of_one_array(numbers: Array) -> GaussianMoments:
+            own = np.split(numbers, ends)
+            return solved([*own[:3], *[each[..., None] for each in own[3:]]])[0]
+
+        rows = [jnp.broadcast_to(a.reshape(len(a), -1), (len(a), free.shape[1])) for a in parts]
+        return _by_differences(of_one_array, jnp.concatenate(rows), digits, digits)  # type: ignore[no-any-return]
+    return jax.tree.map(lambda each: each.astype(float) * (1 if enough else np.nan), found)  # type: ignore[no-any-return]
 
 
 def _moments(
     factor: Scalars, form: Quadratic, free: Array, x: Array, noise: Array, want: Want
 ) -> GaussianMoments:
     x = factor.step(x, form.slope(x))
-    log_variances = _ln(np.where(free, factor.spreads[..., 0], 1)).astype(float)
-    log_volume = (log_variances + free * LOG_2PI).sum(0)[:, None] / 2
-    spread = spread_of(factor, x, None if noise is None else _exactly(noise), want)
+    log_determinant = _ln(np.where(free, factor.spreads[..., 0], _exactly(1)).prod(0))
+    log_volume = (log_determinant + _exactly(free.sum(0) * LOG_2PI))[:, None] / 2
+    means = None if want.kind == "total" else x[list(want.variables)]
     return GaussianMoments(
-        form.exponent(x).astype(float) + log_volume,
-        log_volume,
-        None if want.kind == "total" else x[list(want.variables)].astype(float),
-        None if spread is None else spread.astype(float),
+        form.exponent(x) + log_volume, log_volume, means, spread_of(factor, x, noise, want)
     )
+
+
+def _keeping(digits: int) -> Any:
+    return localcontext(Context(digits, Emin=MIN_EMIN, Emax=MAX_EMAX, traps=[]))
+
+
+def _by_differences(function: Callable[[Array], Any], numbers: Array, digits: int, places: int) -> Any:
+    """A function of (inputs, forms) decimals, on floats. Its derivatives are differences, in yet more digits.
+
+    Their step is so many `places` below every number, and every ratio of two, that its own error is never seen.
+    """
+    sizes = abs(np.asarray(constant(numbers)))
+    shift = places + 2 * int(abs(np.log10(sizes[(sizes > 0) & (sizes < np.inf)])).max(initial=0))
+
+    def jacobian(point: Array) -> Any:
+        here, step = function(point), Decimal(10) ** -shift
+        check_result_fits(digits * len(point) * sum(each.size for each in jax.tree.leaves(here)))
+        moved = [function(point + step * unit[:, None]) for unit in np.eye(len(point), dtype=object)]
+        return jax.tree.map(lambda own, *others: (np.stack(others) - own) / step, here, *moved)
+
+    @jax.custom_jvp
+    def rounded(point: Array) -> Any:
+        with _keeping(digits):
+            return jax.tree.map(lambda each: each.astype(float), function(_exactly(np.asarray(point))))
+
+    @rounded.defjvp
+    def _(primals: tuple[Array], tangents: tuple[Array]) -> Any:
+        slopes = _by_differences(jacobian, *primals, digits + shift, places)
+        along = jax.tree.map(lambda each: jnp.einsum("i...fc,if->...fc", each, *tangents), slopes)
+        return rounded(*primals), along
+
+    return rounded(numbers)

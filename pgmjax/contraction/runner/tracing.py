@@ -201,11 +201,12 @@ def in_float64(function: Callable[..., Any], *arguments: Any, like: Any = None) 
     return jax.tree.unflatten(results[0] if like is None else jax.tree.structure(like), found)
 
 
-def with_remainder(array: Array) -> tuple[Array, Array]:
-    """Inside `in_float64`: an array as the sum of two that float32 can hold, which keep 14 of its digits."""
+def with_remainders(array: Array) -> tuple[Array, Array, Array]:
+    """Inside `in_float64`: an array as the sum of three that float32 can hold, which keep all its digits."""
     # XLA may drop a cast to float32 and back, but not this.
     rounded = jax.lax.reduce_precision(array, 8, 23)
-    return rounded, array - rounded
+    remainder = jax.lax.reduce_precision(array - rounded, 8, 23)
+    return rounded, remainder, array - rounded - remainder
 
 
 def _at_once(*arrays: Array, function: Sealed, types: Any, order: int) -> Sequence[Array]:

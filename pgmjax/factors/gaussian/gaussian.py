@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from pgmjax.contraction.runner.memory import check_result_fits
-from pgmjax.contraction.runner.tracing import in_float64, with_remainder
+from pgmjax.contraction.runner.tracing import in_float64, with_remainders
 from pgmjax.contraction.semiring import Values
 from pgmjax.core.aliases import Assignment, NameOrNames, Seed, TableLike
 from pgmjax.core.arrays import (
@@ -23,6 +23,7 @@ from pgmjax.core.arrays import (
     namespace,
     nan_where,
     normal,
+    traced_dtype,
 )
 from pgmjax.core.docstrings import documented
 from pgmjax.core.errors import EvidenceError, ModelError, listing
@@ -103,6 +104,7 @@ class Gaussian(Spread):
     _spread: Array
     _is_root: bool
     # What float32 rounded off a posterior's mean and R, or nothing. A narrow direction is a difference of those.
+    # Each lists the variables twice, and the two add.
     _remainders: tuple[Array, ...]
     # The labels that came with the rows of the mean, if any did. An HMM takes them for its states.
     labels: Found
@@ -209,7 +211,7 @@ class Gaussian(Spread):
         """
         kept, _ = split(self.scope, variables)
         spread = self._spread[..., kept] if self._is_root else block(self._spread, kept, kept)
-        remainders = [each[..., kept] for each in self._remainders]
+        remainders = [each[..., np.append(kept, kept + len(self.scope))] for each in self._remainders]
         return self.of(picked(self.scope, kept), self.mean[..., kept], spread, self._is_root, remainders)
 
     def condition(self, given: Assignment) -> "Gaussian":
@@ -231,7 +233,8 @@ class Gaussian(Spread):
             mean, root = plus(whole.mean[..., k:], apply(upper[..., :k, k:].mT, whitened)), upper[..., k:, k:]
             remainders: Sequence[Array] = ()
             if own._remainders and is_traced(root):
-                (mean, root), remainders = zip(*map(with_remainder, (mean, root)))
+                (mean, root), *rest = zip(*map(with_remainders, (mean, root)))
+                remainders = [jax.numpy.concatenate(both, -1) for both in zip(*rest)]
             return self.of(picked(self.scope, others), mean, root, True, remainders)
 
         return in_float64(conditioned, ordered, values) if self._remainders else conditioned(ordered, values)
@@ -285,25 +288,21 @@ class Gaussian(Spread):
         if not isinstance(other, Gaussian) or set(other.scope) != set(self.scope):
             raise ModelError(f"the KL divergence needs another Gaussian on ({listing(self.scope)})")
         # A traced root was rounded when it was found, whatever is done with it now.
-        roundings = [
-            np.finfo(g._spread.dtype).eps ** (2 if g._remainders else 1) * g._is_root * is_traced(g._spread)
-            for g in (self, other)
+        rounded = [
+            g._is_root and not g._remainders and traced_dtype(g._spread) == np.float32 for g in (self, other)
         ]
-        return scalar(
-            in_float64(partial(Gaussian._kl, roundings=roundings), self, other.marginal(self.scope))
-        )
+        return scalar(in_float64(partial(Gaussian._kl, rounded=rounded), self, other.marginal(self.scope)))
 
-    def _kl(self, other: "Gaussian", roundings: list[float]) -> Array:
+    def _kl(self, other: "Gaussian", rounded: list[bool]) -> Array:
         self, other = self._whole(), other._whole()
         uppers = self._upper(), other._upper()
         ratio = product(uppers[0], inverse_triangle(uppers[1]))
         xp = namespace(*uppers, other.mean, self.mean)
         spread = ((ratio * ratio).sum((-2, -1)) - len(self.scope)) / 2 - _log_volume(uppers[0])
-        for each, upper, rounding in zip((self, other), uppers, roundings):
-            if is_traced(upper):
+        for each, upper, is_rounded in zip((self, other), uppers, rounded):
+            if is_rounded or traced_dtype(upper) == np.float32:
                 condition = product(abs(upper), abs(inverse_triangle(upper))).max((-2, -1), initial=0)
-                eps = np.finfo(upper.dtype).eps
-                error = condition * (max(rounding, eps) if each._is_root else condition * eps)
+                error = condition ** (1 if each._is_root else 2) * np.finfo(np.float32).eps
                 mark = nan_where(error > _KL_TOLERANCE, 1).astype(spread.dtype)
                 spread = spread * with_rank(mark, spread.ndim)
         return plus(spread, -xp.asarray(other.log_density(self.mean)))
@@ -398,14 +397,17 @@ class Gaussian(Spread):
         flat = abs(diagonal(upper)) <= SINGULAR * np.finfo(upper.dtype).eps * abs(upper).max(-2, initial=0)
         if not is_traced(flat) and flat[..., :first].any():
             raise ModelError(_NO_DENSITY.format(self.scope[np.argwhere(flat[..., :first])[0][-1]]))
+        if traced_dtype(upper) == np.float64:
+            return upper * nan_where(flat[..., :first].any(-1), 1)[..., None, None]
         return upper
 
     def _whole(self) -> "Gaussian":
         """The same with its remainders added back. A traced one must be in float64 already."""
         if not self._remainders:
             return self
-        pairs = zip((self.mean, self._spread), self._remainders)
-        mean, root = (a + b if is_traced(a, b) else in_numpy(a).astype(float) + in_numpy(b) for a, b in pairs)
+        arrays, size = [self.mean, self._spread, *self._remainders], len(self.scope)
+        wide = arrays if is_traced(arrays) else [in_numpy(each).astype(float) for each in arrays]
+        mean, root = (a + (b[..., :size] + b[..., size:]) for a, b in zip(wide, wide[2:]))
         return self.of(self.scope, mean, root, True)
 
     def _for_all(self, matrix: Array) -> Array:

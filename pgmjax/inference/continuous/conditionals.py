@@ -350,7 +350,7 @@ class HybridProduct(Joint):
         stds = numbers.stds[own]
         form = Lines(-weights, numbers.intercepts[own], stds).form(group.pattern)
         log_scale = -xp.log(stds).sum(0) - len(stds) * LOG_2PI / 2
-        return Part(group.scope, group.variables, form, log_scale, xp is not np or self._stiff)
+        return Part(group.scope, group.variables, form, log_scale, self._stiff)
 
     def _end_to_end(self) -> LinearNumbers:
         dtype = traced_dtype([(cpd.intercept, cpd.weights, cpd.spread) for cpd in self.linear])

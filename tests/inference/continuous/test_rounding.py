@@ -109,6 +109,70 @@ def test_two_precise_readings_of_a_sum():
     assert np.isnan(means[4:]).all(), "a negative spread and an infinite reading have no posterior"
 
 
+def read_twice(prior, weight=3.0):
+    """The two readings' rows are parallel, until each is divided by its standard deviation in floats."""
+    return pj.BayesianNetwork(
+        [
+            *[pj.LinearGaussian(name, var=prior) for name in (0, 1)],
+            pj.LinearGaussian(2, [0, 1], weights=[1, weight], var=2.0**-13),
+            pj.LinearGaussian(3, [0, 1], weights=[1, 3], var=7 * 2.0**-13),
+        ]
+    )
+
+
+def answers_of(model, given):
+    found = model.marginals(given)
+    return model.log_prob(given), found.mean, found.var
+
+
+def test_decimals_start_from_the_models_own_numbers():
+    model, given = read_twice(2.0**100), {2: 1.0, 3: 1.125}
+    for found, expected in zip(answers_of(model, given), exactly(model, given)):
+        np.testing.assert_allclose(found, expected, 1e-12)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("x64", [False, True])
+def test_a_trace_has_decimals_too(x64):
+    def ask(prior, value):
+        return read_twice(prior).marginals({2: 1.0, 3: value}, variables=[0])
+
+    priors, values = 2.0 ** np.array([0, 100, 100]), np.array([1.125, 1.125, 2])
+    with jax.enable_x64(x64):
+        found = jax.jit(jax.vmap(ask))(priors, values)
+    for row, (prior, value) in enumerate(zip(priors, values)):
+        _, mean, var = exactly(read_twice(prior), {2: 1.0, 3: value})
+        np.testing.assert_allclose([found.mean[row][0], found.var[row][0]], [mean[0], var[0]], 1e-4)
+
+
+@pytest.mark.slow
+def test_derivatives_in_decimals():
+    def total(prior):
+        return read_twice(prior).log_prob({2: 1.0, 3: 1.125})
+
+    # So vague a prior only scales the density, by its inverse square root.
+    with jax.enable_x64():
+        found = jax.jit(lambda prior: jax.jvp(jax.grad(total), (prior,), (prior,)))(2.0**100)
+    np.testing.assert_allclose(found, [-(2.0**-101), 2.0**-101], 1e-9)
+
+
+def test_a_trace_that_cannot_need_decimals_does_not_call_the_host():
+    assert "callback" not in jax.jit(lambda y: chain(3, 1).log_prob({2: y})).lower(1.0).as_text()
+
+
+@pytest.mark.slow
+def test_a_float32_posterior_has_the_kl_of_an_untraced_one():
+    def kl(spread):
+        root = pj.LinearGaussian(0, std=spread)
+        p, q = (pj.BayesianNetwork([root, pj.LinearGaussian(1, [0], weights=[0.7], std=s)]) for s in (1, 2))
+        return p.query([0, 1]).kl(q.query([0, 1]))
+
+    with pytest.raises(pj.ModelError, match="no density"):
+        kl(1e17)
+    found = [jax.jit(kl)(spread) for spread in (1e13, 1e17)]
+    np.testing.assert_allclose(found, [np.log(2) - 3 / 8, np.nan], 1e-4)
+
+
 def test_a_network_far_from_zero():
     steps = [pj.LinearGaussian(t, [t - 1], weights=[1], var=1.125) for t in range(1, 30)]
     model = pj.BayesianNetwork([pj.LinearGaussian(0, intercept=1e9 + 0.3, var=1e5), *steps])
