@@ -74,7 +74,7 @@ INTERNAL = re.compile(
     r"|suggested|bound|ready|settled|renamed|leaf_kinds|distributions|has_network|rows|decoupling|lower|edges"
     r"|log_table|log_prior|named_parameters|draw|mode|posterior|with_values|filled|default_states|is_valid"
     r"|position|positions|spelt|coded|keys|index|terms|spread|is_std|at|table|moments|tags|arranged"
-    r"|parameter_axes|of_flat|with_logs|with_names|tabulated|has_update|expected_log_prob|log_table_and_zeros"
+    r"|parameter_axes|of_flat|with_logs|with_names|has_update|expected_log_prob|log_table_and_zeros"
     r"|likelihoods|conditioned|state_moments|by_state|rebuilt|informative|is_gaussian|is_vector|keeps_zeros"
     r"|at_each|with_lazy_logs|of_counts|carried|set_\w+_request|as_(table|linear|labelled_rows)"
     r"|(with_)?fit_arrays|frozen_in_full|relabelled|repeated|with_continuous_parents"

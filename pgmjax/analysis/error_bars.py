@@ -19,6 +19,7 @@ from pgmjax.core.errors import EvidenceError
 from pgmjax.core.names import Name
 from pgmjax.core.options import options, with_progress
 from pgmjax.core.parameters import row_index
+from pgmjax.factors.cpd import standard_form
 from pgmjax.factors.tables.table_cpd import TableCPD
 from pgmjax.inference.evidence import Evidence, part_of, without_row_warnings
 from pgmjax.inference.planned import posterior
@@ -244,6 +245,6 @@ class _Dirichlets:
         assert rows is not None
         with options(dtype="float64", progress=False):
             network = self._network_at(shares)
-            network = network._with_cpds([cpd.tabulated() for cpd in network.cpds.values()])
+            network = network._with_cpds([standard_form(cpd) for cpd in network.cpds.values()])
             log_likelihood, counts = rows.summed(lambda: tuple(network._expected(rows, self.tables)))
         return log_likelihood, self.flat(counts)

@@ -57,9 +57,6 @@ class Composite(ContinuousCPD):
 
     components: Any
 
-    def log_table(self, values: Array, states: tuple[States, ...]) -> Array:
-        return log_likelihoods(self, values).reshape(len(values), *self.sizes)
-
     def with_names(self, names: Mapping[Name, Name]) -> Self:
         own = {name: new for name, new in names.items() if name == self.child or name in self.discrete}
         return (
@@ -328,9 +325,6 @@ class Selection(ContinuousCPD):
 
     def leaf_kinds(self) -> list[tuple[Name, Kind]]:
         return [each for cpd in self.cpds for each in cpd.leaf_kinds()]
-
-    def log_table(self, values: Array, states: tuple[States, ...]) -> Array:
-        return log_likelihoods(self, values).reshape(len(values), *self.sizes)
 
     def likelihoods(self, values: Array, states: tuple[States, ...]) -> tuple[Array, None]:
         return self._picked([log_likelihoods(cpd, values) for cpd in self.cpds]), None

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 # Any finite numbers; those not negative; probabilities, each on its own; or distributions along the last axis.
 Kind: TypeAlias = Literal["real", "weights", "chances", "rows"]
 
-# A density is evaluated here in place of a gap. It is no count, since a count's density can have an infinite slope.
+# A density is evaluated here in place of a gap. At a whole number, that of a count can have an infinite slope.
 STAND_IN = 0.5
 
 
@@ -51,7 +51,7 @@ class Sample(NamedTuple):
         return np.bincount(self.states, self.weights * numbers, count)
 
     def to_sample(self) -> "Sample":
-        """Itself."""
+        """Itself, so that a CPD can ask either kind of `Measurements` for a `Sample`."""
         return self
 
     def to_weighted(self, count: int) -> "Weighted":
@@ -79,7 +79,7 @@ class Weighted(NamedTuple):
         return Sample(states, self.weights[rows, states], self.values[rows])
 
     def to_weighted(self, count: int) -> "Weighted":
-        """Itself."""
+        """Itself, so that a CPD can ask either kind of `Measurements` for this form."""
         return self
 
     def to_moments(self) -> Sample:
@@ -154,10 +154,6 @@ class CPD(Module):
     def as_linear(self) -> "LinearGaussian | None":
         """The `LinearGaussian` that it equals, if there is one. Engines can then integrate over its variables."""
         return None
-
-    def tabulated(self) -> Any:
-        """The same as `standard_form`."""
-        return standard_form(self)
 
     @property
     def _is_linear(self) -> bool:
@@ -266,8 +262,9 @@ class ContinuousCPD(CPD, Tagged):
         """The log-density or log-probability, (rows, *sizes), at `values` of shape (rows, continuous).
 
         `states` holds the model's labels for the `discrete` variables. The table follows their order.
+        A subclass gives either this method or `likelihoods`.
         """
-        raise NotImplementedError
+        return log_likelihoods(self, values).reshape(len(values), *self.sizes)
 
     @property
     def sizes(self) -> tuple[int, ...]:

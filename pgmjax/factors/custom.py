@@ -17,7 +17,7 @@ from pgmjax.core.aliases import NameOrNames, StateLabels
 from pgmjax.core.arrays import (
     Array,
     is_traced,
-    log_sum_exp,
+    log_softmax,
     namespace,
     nan_unless,
     nan_where,
@@ -33,7 +33,7 @@ from pgmjax.core.labels import Domain, States
 from pgmjax.core.names import Name, Names, as_scope
 from pgmjax.factors.compact.base import CompactCPD, Lowering, ProbabilityRows
 from pgmjax.factors.compact.chain import ChainOfTables
-from pgmjax.factors.compact.labelled import Signature, checked, family, is_valid
+from pgmjax.factors.compact.labelled import Signature, checked, family, has_valid_leaves
 from pgmjax.factors.cpd import CPD, STAND_IN, ContinuousCPD, Guide, Kind, Measurements, free_count
 from pgmjax.factors.families.functions import key_bits, randomness
 from pgmjax.factors.gaussian.linear_gaussian import LinearGaussian
@@ -164,11 +164,8 @@ class CustomCPD(CPD):
             (name, self._kind(name)) for name in self._leaves for _ in jax.tree.leaves(getattr(self, name))
         ]
 
-    def is_valid(self) -> Array:
-        """Whether a concrete call would have accepted the parameters that are traced."""
-        leaves = zip(jax.tree.leaves(self), self.leaf_kinds())
-        traced = [is_valid(leaf, kind) for leaf, (_, kind) in leaves if is_traced(leaf)]
-        return jnp.stack(traced).all() if traced else True
+    def _fields(self, names: tuple[str, ...]) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in names}
 
     def replace(self, **fields: object) -> Self:
         """Make a copy with other values for some fields.
@@ -179,8 +176,7 @@ class CustomCPD(CPD):
         Returns:
             A CPD of the same class.
         """
-        old = {name: getattr(self, name) for name in self._leaves + self._settings}
-        return self._from_fields(*self._arguments(), old | fields)
+        return self._from_fields(*self._arguments(), self._fields(self._leaves + self._settings) | fields)
 
     def _arguments(self) -> tuple[Any, Any, Any]:
         raise NotImplementedError
@@ -207,12 +203,12 @@ class CustomCPD(CPD):
 
     def _run(self, function: Callable[..., Any], *rows: Array) -> Any:
         """`function(cpd, *row)` for each row: in the caller's trace, or else in float64."""
-        settings = tuple([(name, getattr(self, name)) for name in self._settings])
-        leaves = jax.tree.map(unshared, {name: getattr(self, name) for name in self._leaves})
+        settings = tuple(self._fields(self._settings).items())
+        leaves = jax.tree.map(unshared, self._fields(self._leaves))
         run, count = partial(_compiled, function, type(self), settings), len(rows[0]) if rows else None
         if (dtype := traced_dtype(leaves, rows)) is not None:
             found = run(*jax.tree.map(partial(_cast, dtype), (leaves, rows)))
-            poison = nan_unless(self.is_valid(), 1).astype(dtype)
+            poison = nan_unless(has_valid_leaves(self), 1).astype(dtype)
             return jax.tree.map(lambda each: each.astype(dtype) * poison, found)
         if count:
             rows = tuple([each[np.minimum(np.arange(padded_rows(count)), count - 1)] for each in rows])
@@ -226,8 +222,7 @@ class CustomCPD(CPD):
         """The shapes of `function(cpd, *examples)`, which calls the method that defines the CPD."""
         if not hasattr(self, name := self._DEFINITIONS[self._is_structured]):
             raise ModelError(f"{type(self).__name__} needs a method {' or '.join(self._DEFINITIONS)}")
-        fields = {name: getattr(self, name) for name in self._leaves}
-        settings = {name: getattr(self, name) for name in self._settings}
+        fields, settings = self._fields(self._leaves), self._fields(self._settings)
         try:
             return jax.eval_shape(
                 lambda fields, *x: function(self._of(**fields, **settings), *x),
@@ -302,7 +297,7 @@ class DiscreteCPD(CustomCPD, CompactCPD):
         for name, mine, size in zip(domain.names, domain.sizes, sizes):
             if mine and mine != size:
                 raise ModelError(f"{name} has {mine} states, but the CPD of {child} is for {size}")
-        settings = tuple([(name, getattr(self, name)) for name in self._settings])
+        settings = tuple(self._fields(self._settings).items())
         self.__dict__["signature"] = Signature(domain, sizes, settings)
         if all(domain.labels):
             self.__dict__.update(self.bound(domain.labels).__dict__)
@@ -341,7 +336,7 @@ class DiscreteCPD(CustomCPD, CompactCPD):
     @property
     def parameters(self) -> dict[str, Any]:  # type: ignore[override]
         """A dict of the fields that are not static."""
-        return {name: getattr(self, name) for name in self._leaves}
+        return self._fields(self._leaves)
 
     @property
     def KINDS(self) -> Mapping[str, Kind]:  # type: ignore[override]
@@ -423,8 +418,7 @@ def _log_table(cpd: Any) -> Array:
 
 def _normalised_table(cpd: Any) -> Array:
     logs = _log_table(cpd)
-    logs = logs.astype(jnp.result_type(logs, float))
-    return logs - log_sum_exp(logs, -1)[..., None]
+    return log_softmax(logs.astype(jnp.result_type(logs, float)))
 
 
 @documented

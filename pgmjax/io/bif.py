@@ -20,7 +20,6 @@ from pgmjax.io.source import (
     FilePath,
     Source,
     excerpt,
-    first_number_error,
     parse_numbers,
     parse_rows,
     read_source,
@@ -100,7 +99,8 @@ class _BifBlock(NamedTuple):
 
 def read_bif(path: FilePath) -> BayesianNetwork:
     """The network, with variables and CPDs in the file's order. Names and states stay strings."""
-    source = _without_comments(read_source(path))
+    source = read_source(path)
+    source = source.without_comments(_COMMENT) if "/" in source.text else source
     variables, definitions = _sorted_blocks(source)
     draft = Draft(source, "variable block", "'probability ( {} ... ) {{ ... }}' block")
     for name, block in variables.items():
@@ -278,17 +278,9 @@ class _TableReader:
 
     def _numbers(self, statement: _BifStatement, count: int) -> Array:
         text = _spaced(statement.text)
-        numbers = parse_numbers(text)
-        if numbers is None:
-            offset, why = first_number_error(text)
-            if text[offset] == "(":
-                offset, why = 0, "a ';' is missing after these numbers"
-            raise self._error(statement.at + offset, why)
-        if len(numbers) != count:
-            raise self._error(
-                statement.at, f"this {statement.kind} needs {count:,} numbers, not {len(numbers):,}"
-            )
-        return numbers
+        if "(" in text and parse_numbers(text.partition("(")[0]) is not None:
+            raise self._error(statement.at, "a ';' is missing after these numbers")
+        return self.family.numbers(text, count, f"this {statement.kind}", statement.at)
 
     def _each_row(self) -> Iterator[tuple[list[str], _BifStatement]]:
         """The rows one at a time with their offsets, which only errors need."""
@@ -356,19 +348,6 @@ def _names_in(text: str, fits: Callable[[list[str]], bool]) -> list[str]:
         if fits(found := [name.strip().strip('"') for name in pattern.findall(text) if name.strip()]):
             return found
     return plain
-
-
-def _without_comments(source: Source) -> Source:
-    """The same lines with their comments taken out."""
-    if "/" not in source.text:
-        return source
-
-    def blank(match: re.Match[str]) -> str:
-        if match["unclosed"] is not None:
-            raise source.error(match.start(), "this comment is never closed with */")
-        return match[0] if match[0][0] == '"' else " " + "\n" * match[0].count("\n")
-
-    return source._replace(text=_COMMENT.sub(blank, source.text))
 
 
 def _blocks(source: Source) -> Iterator[_BifBlock]:

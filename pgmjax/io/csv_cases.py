@@ -5,7 +5,6 @@ Rows are split by `csv` and not by pandas, which knows no line numbers and pads 
 
 import csv
 import io
-import warnings
 from collections.abc import Collection, Generator, Iterable, Iterator
 from contextlib import suppress
 from itertools import chain, islice
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from pgmjax.core.boundary import warn
 from pgmjax.core.cases import Cases
 from pgmjax.core.errors import EvidenceError, FormatError, listing, suggestion
 from pgmjax.core.names import Name
@@ -66,7 +66,7 @@ def read_cases(
         top = list(islice(lines, _SEARCHED_LINES))
         header = _find_header(path, top, model, choice)
         if "".join(top[: header.line - 1]).strip():
-            warnings.warn(f"{path}: skipped the text above the header on line {header.line}", stacklevel=2)
+            warn(f"{path}: skipped the text above the header on line {header.line}")
         rows = _rows(path, chain(top[header.line :], lines), header)
         size = chunk_rows(max(len(header.cells), answer_width))
         for first in rows:
@@ -158,7 +158,7 @@ def _rows(path: FilePath, lines: Iterable[str], header: _Header) -> Iterator[tup
     except csv.Error as error:
         raise error_at(path, line, f"this is not CSV ({error}). Is a quote left open?") from None
     if empty.count:
-        warnings.warn(f"{path}, {empty}: an empty row counts as a case with nothing observed", stacklevel=2)
+        warn(f"{path}, {empty}: an empty row counts as a case with nothing observed")
 
 
 def _to_header_width(path: FilePath, line: int, cells: list[str], header: _Header) -> list[str]:

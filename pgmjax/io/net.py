@@ -15,16 +15,15 @@ from pgmjax.factors.gaussian.linear_gaussian import LinearGaussian
 from pgmjax.factors.tables.table_cpd import TableCPD
 from pgmjax.io import editors, limits
 from pgmjax.io.draft import Draft, DraftFamily, EquationParser, default_labels
-from pgmjax.io.source import FilePath, Source, excerpt, read_source, unexpected
+from pgmjax.io.source import INSIDE_STRING, FilePath, Source, excerpt, read_source, unexpected
 from pgmjax.io.writing import bayesian_network, cpd_tables, format_rows, format_states
 from pgmjax.models.annotations import Annotation, Annotations
 from pgmjax.models.networks import BayesianNetwork
 
-_INSIDE_STRING = r'(?:[^"\\]++|\\.)*+'
-_STRING = rf'"{_INSIDE_STRING}"'
+_STRING = rf'"{INSIDE_STRING}"'
 
 # A string that is never closed matches too, or each quote in it would start a search to the end.
-_STRING_OR_COMMENT = re.compile(rf'"{_INSIDE_STRING}"?|(%[^\n]*+)', re.DOTALL)
+_STRING_OR_COMMENT = re.compile(rf'"{INSIDE_STRING}"?|%[^\n]*+', re.DOTALL)
 # pyAgrum writes the states of a discretised variable bare, as in [0;1.5[.
 _INTERVAL = r"\[[\w.+-]{1,40}+;[\w.+-]{1,40}+[\[\]]"
 _HEADING = re.compile(r'\s*+(?P<words>[^{}";=]*+)\{')
@@ -33,7 +32,7 @@ _ATTRIBUTE = re.compile(
     re.DOTALL,
 )
 _PLAIN_ATTRIBUTE = re.compile(r'\s*+(?P<name>\w++)\s*+=\s*+(?P<value>[^;"={}\[]*+);')
-_ITEM = re.compile(rf'"({_INSIDE_STRING})"|([^\s(),"]++)', re.DOTALL)
+_ITEM = re.compile(rf'"({INSIDE_STRING})"|([^\s(),"]++)', re.DOTALL)
 _BRACKET = re.compile(r"[()]")
 
 _NAME = r"[^\s()|,]++"
@@ -85,7 +84,7 @@ class _NetBlock(NamedTuple):
 def read_net(path: FilePath) -> BayesianNetwork:
     """The network, with variables in the file's order. Names and states stay strings."""
     # NET declares no encoding, and comments and labels are often in an old one.
-    source = _without_comments(read_source(path, errors="surrogateescape"))
+    source = read_source(path, errors="surrogateescape").without_comments(_STRING_OR_COMMENT)
     draft, potentials = Draft(source, "node block", "'potential ( {} ... )' block"), []
     header, nodes, names = _NetBlock("net", 0, {}), {}, dict[str, str]()
     for block in _blocks(source):
@@ -267,13 +266,6 @@ def _potential(
 
 
 # --- Splitting the text into blocks of attributes.
-
-
-def _without_comments(source: Source) -> Source:
-    """The same lines with their comments taken out."""
-    return source._replace(
-        text=_STRING_OR_COMMENT.sub(lambda found: "" if found[1] else found[0], source.text)
-    )
 
 
 def _blocks(source: Source) -> Iterator[_NetBlock]:

@@ -13,24 +13,23 @@ from pgmjax.core.names import Name
 from pgmjax.factors.tables.table_cpd import TableCPD
 from pgmjax.io import editors, limits
 from pgmjax.io.draft import Draft, DraftFamily, default_labels
-from pgmjax.io.source import FilePath, Source, excerpt, read_source, unexpected
+from pgmjax.io.source import INSIDE_STRING, FilePath, Source, excerpt, read_source, unexpected
 from pgmjax.models.annotations import Annotation, Annotations
 from pgmjax.models.networks import BayesianNetwork
 
-_INSIDE_STRING = r'(?:[^"\\]++|\\.)*+'
-# What is never closed matches too, or each one would start a search to the end.
-_STRING_OR_COMMENT = re.compile(rf'"{_INSIDE_STRING}"?|(//[^\n]*+|/\*.*?(?:\*/|\Z))', re.DOTALL)
+# An unclosed string or comment matches too. Otherwise each opening mark would scan to the end of the file.
+_STRING_OR_COMMENT = re.compile(rf'"{INSIDE_STRING}"?|//[^\n]*+|/\*.*?(?:\*/|\Z)', re.DOTALL)
 _STATEMENT = re.compile(
     rf"""[\s;]*+(?:
         (?P<close>\}})
-      | (?P<key>\w++)\s*+=\s*+(?P<value>(?:[^;"={{}}]++|"{_INSIDE_STRING}")*+)(?P<end>[;{{])
+      | (?P<key>\w++)\s*+=\s*+(?P<value>(?:[^;"={{}}]++|"{INSIDE_STRING}")*+)(?P<end>[;{{])
       | (?P<heading>[^;"={{}}]++)\{{
       | (?P<done>\Z)
     )""",
     re.DOTALL | re.VERBOSE,
 )
 # An entry of a list may be empty, and then keeps its place.
-_ENTRY = re.compile(rf'\s*+(?:"(?P<quoted>{_INSIDE_STRING})"\s*+|(?P<bare>[^,"]*+))(?:,|\Z)', re.DOTALL)
+_ENTRY = re.compile(rf'\s*+(?:"(?P<quoted>{INSIDE_STRING})"\s*+|(?P<bare>[^,"]*+))(?:,|\Z)', re.DOTALL)
 _CONTINUATION = re.compile(r"\\(?:\n[ \t]*+|(.))")
 _PUNCTUATION = str.maketrans("(),", "   ")
 
@@ -75,10 +74,7 @@ class _DnetBlock(NamedTuple):
 def read_dnet(path: FilePath) -> BayesianNetwork:
     """The network, with variables in the file's order. Names and states stay strings, and findings are skipped."""
     # DNET declares no encoding, and titles and comments are often in that of Windows.
-    source = read_source(path, errors="surrogateescape")
-    source = source._replace(
-        text=_STRING_OR_COMMENT.sub(lambda m: " " + "\n" * m[0].count("\n") if m[1] else m[0], source.text)
-    )
+    source = read_source(path, errors="surrogateescape").without_comments(_STRING_OR_COMMENT)
     network, draft = _network_block(source), Draft(source, "node block", "table")
     nodes = {}
     for node in network.all("node"):

@@ -22,6 +22,9 @@ from pgmjax.io import limits
 # UTF-8, with or without a byte-order mark.
 ENCODING = "utf-8-sig"
 
+# What stands between the quotes of a string that has backslash escapes.
+INSIDE_STRING = r'(?:[^"\\]++|\\.)*+'
+
 _NUMBER = re.compile(r"[+-]?(?P<digits>\d++\.?\d*+|\.\d++)([eE][+-]?\d++)?", re.ASCII)
 _LONG_EXPONENT = re.compile(r"-\d\d\d")
 _SPACE = re.compile(r"\s")
@@ -42,6 +45,16 @@ class Source(NamedTuple):
     def after(self, offset: int, text: str) -> int:
         """Where some text ends that starts at this offset."""
         return offset + len(text)
+
+    def without_comments(self, pattern: re.Pattern[str]) -> "Source":
+        """The same lines with their comments blanked. The pattern matches quoted strings too, so as to skip them."""
+
+        def blank(match: re.Match[str]) -> str:
+            if match.lastgroup == "unclosed":
+                raise self.error(match.start(), "this comment is never closed with */")
+            return match[0] if match[0][0] == '"' else " " + "\n" * match[0].count("\n")
+
+        return self._replace(text=pattern.sub(blank, self.text))
 
     def error(self, offset: int, message: str) -> FormatError:
         """An error about the text at this offset."""

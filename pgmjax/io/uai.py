@@ -1,7 +1,6 @@
 """The model, evidence and query files of the UAI inference competitions."""
 
 import re
-import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import pairwise
@@ -10,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pgmjax.core.arrays import Array
+from pgmjax.core.boundary import warn
 from pgmjax.core.errors import FormatError, ModelError, listing
 from pgmjax.core.labels import Domain, default_states
 from pgmjax.factors.tables.block import FactorBlock
@@ -137,7 +137,7 @@ def read_uai_evidence(path: FilePath) -> dict[int, int]:
     if first == 0 and len(numbers) > 1:
         # Solvers stop at the count, and published files rely on that to switch their evidence off.
         message = "the file declares no evidence, so the numbers after its 0 are not used"
-        warnings.warn(str(tokens.error(1, message)), stacklevel=2)
+        warn(str(tokens.error(1, message)))
         return {}
     if first > 1 and len(numbers) != 1 + 2 * first and _count_samples(numbers) == first:
         raise tokens.error(0, f"the file holds {first:,} samples of evidence; give each a file of its own")

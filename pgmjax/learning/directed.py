@@ -24,7 +24,7 @@ from pgmjax.learning.settings import Fit, Settings
 from pgmjax.learning.undirected import starts_symmetric
 from pgmjax.learning.updates import Ascent, CPDUpdate, TableUpdate, family_log_probs, updates_for
 
-# A variance that a whole run has changed by less than this factor may never have been free to move.
+# A variance that a whole run changes by less than this factor may have started on a plateau.
 _STILL = 1.1
 
 
@@ -184,7 +184,7 @@ def _raised(old: Array, new: Array, kind: Kind, share: float) -> Array:
 
 
 def _moderated(start: Any, fitted: Any, update: Any) -> Any:
-    """A discrete CPD's start without its extremes, or None if it has none. What did not move may be frozen."""
+    """A discrete CPD's start without its extremes, or None if it has none. Unmoved entries count as frozen."""
     if start.continuous:
         return None
     (before, kinds), after = start.fit_arrays(), fitted.fit_arrays()[0]

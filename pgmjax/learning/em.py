@@ -26,11 +26,12 @@ Parameters: TypeAlias = dict[Any, Any]
 # Some values of one parameter in coordinates that have no units, and the way back from any point of those.
 Chart: TypeAlias = tuple[Array, Callable[[Array], Array]]
 
-# A probability that the last update multiplied by this is still on its way.
+# A probability is still growing if the last update multiplied it by more than this.
 GROWING = 1.001
-# A leap tries it at these shares of a uniform row's entry.
+# Before stopping, EM tries each tiny, growing probability at these fractions of 1 / (number of states).
 SHARES = 1e-2, 1e-4, 1e-6
 
+# A run from a symmetric start must beat the restarts by this share of its objective.
 _MARGIN = 1e-4
 # A change below this share of a number may be rounding.
 _ROUNDING = 1e-13
@@ -128,7 +129,7 @@ def _run(problem: EMProblem, settings: Settings, iterate: _Iterate, start: Param
         step = iterate(before := step.parameters)
         history.append(step.log_likelihood)
         objective.append(step.objective)
-        # The start is a mere guess, so its update says little of the path.
+        # The first update is from an arbitrary start, so it is not extrapolated.
         if problem.chart and number:
             step = _accelerated(iterate, problem.chart, before, step, least)
         converged = problem.is_final or _has_stalled(objective, least)
@@ -220,7 +221,7 @@ def _accelerated(
             steps = np.diff(found[0], axis=0)
             steps = np.where(abs(steps).max(0) > _ROUNDING, steps, 0)
             moves[name] = found[0][0], steps[0], steps[1] - steps[0], found[1]
-    # A quick parameter holds a slow one back, so before giving up, each is extrapolated on its own.
+    # One that converges quickly limits the step for all, so each parameter is also extrapolated alone.
     for some in [moves, *[{name: move} for name, move in moves.items()]]:
         for candidate in _extrapolations(some):
             with suppress(Error):
@@ -282,14 +283,14 @@ def _unless_beaten(fit: Fit[P], run: Callable[[P], Fit[P]], second_start: Callab
             return fit
         other = run(start)
     except (ModelError, ImpossibleEvidence):
-        # That start is ours, so its failure is not the caller's.
+        # The caller did not ask for this start, so its failure is not reported.
         return fit
     return other if other.objective[-1] > fit.objective[-1] + _MARGIN / 100 * abs(fit.objective[-1]) else fit
 
 
 # --- Whether a model's own parameters can tell the states of its hidden variables apart.
 
-# A posterior that varies less than this gains too little to get away before the fit would stop.
+# If a posterior varies less than this over the rows, the fit would stop before it left the saddle.
 _FLAT, _SAME_WITHIN = 1e-3, 1e-10
 
 

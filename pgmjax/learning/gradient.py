@@ -149,16 +149,11 @@ P = TypeVar("P")
 Objective: TypeAlias = Callable[[Any, Array | None], tuple[Any, Any]]
 
 
-def differentiated(log_likelihood: Callable[[Any, Any], Array], data: Any = None) -> Objective:
-    """The objective of a traceable `log_likelihood(parameters, data)`, which is a sum over rows.
-
-    The leaves of `data` are arguments of the compiled code. For minibatches, their first axis is rows.
-    """
-    return differentiable(log_likelihood)(data)
-
-
 def differentiable(log_likelihood: Callable[[Any, Any], Array]) -> Callable[[Any], Objective]:
-    """The same for any data, with one compilation for all that have one shape."""
+    """A function from data to the objective of a traceable `log_likelihood(parameters, data)`, a sum over rows.
+
+    Data of one shape share one compilation. For minibatches, the first axis of each of their leaves is rows.
+    """
     compiled = jax.jit(jax.value_and_grad(log_likelihood, allow_int=True))
 
     def on(data: Any) -> Objective:

@@ -30,7 +30,7 @@ from pgmjax.learning.settings import Settings
 
 
 class Score(Protocol):
-    """What some rows make of a product: their total, and its gradient by each block's log-entries."""
+    """The objective of some rows under a product, and its gradient by each block's log-entries."""
 
     def __call__(self, product: Product) -> tuple[float, Sequence[Array]]: ...
 

@@ -11,7 +11,7 @@ from pgmjax.contraction.network import Indices, strides
 from pgmjax.contraction.runner.hosts import in_step, own_part, summed
 from pgmjax.core.arrays import Array, in_numpy, is_pandas, is_spread
 from pgmjax.core.cases import Cases
-from pgmjax.core.errors import EvidenceError, kind_of, listing
+from pgmjax.core.errors import EvidenceError, kind_of
 from pgmjax.core.labels import GAP, stateless
 from pgmjax.core.names import Name, Names, as_names
 from pgmjax.core.parameters import joined_columns
@@ -23,7 +23,7 @@ from pgmjax.inference.engine import query
 from pgmjax.inference.evidence import Asked, Evidence
 from pgmjax.inference.product import Product
 from pgmjax.learning.objectives import counts_of
-from pgmjax.learning.settings import check_concrete, row_weights, ruled_out
+from pgmjax.learning.settings import check_concrete, check_not_missing, row_weights, ruled_out
 
 # --- The data of a fit: checked against the model, weighted, and with equal rows merged.
 
@@ -108,7 +108,7 @@ def rows_of(model: Any, data: Any, hidden: Any = (), weights: Any = None, merged
 
 
 def own_rows_of(model: Any, data: Cases, hidden: Any, weights: Any) -> Rows:
-    """The same for cases that are spread over several processes, each of which keeps its own."""
+    """`rows_of` for cases that are spread over several processes, each of which keeps its own."""
     import pandas as pd
 
     def read() -> Rows:
@@ -157,11 +157,7 @@ def _encoded(model: Any, data: Any, hidden: Names, weights: Any) -> tuple[Cases,
 def _observed(cases: Cases, hidden: Names, variables: Names) -> Cases:
     """The cases without the hidden variables. All others must be there."""
     given = {*cases.variables, *cases.continuous, *hidden}
-    if missing := [name for name in variables if name not in given]:
-        raise EvidenceError(
-            f"the data have no column for {listing(missing)}. "
-            f"If that is meant, say hidden=[{listing([repr(name) for name in (*hidden, *missing)])}]."
-        )
+    check_not_missing([name for name in variables if name not in given], hidden)
     unread, names = set(hidden), cases.variables + cases.continuous
     return (
         cases if unread.isdisjoint(names) else _columns(cases, [name for name in names if name not in unread])

@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 
 MAX_ITERATIONS = 500
 TOLERANCE = 1e-8
-# Smaller gains than this are lost in its rounding.
+# float32 cannot resolve a smaller gain than this.
 _TOLERANCE_IN_FLOAT32 = 1e-6
 # How many seeded starts follow the model's own when that cannot tell hidden states apart.
 RESTARTS = 4
@@ -149,6 +149,15 @@ def ruled_out(unit: str, which: Any) -> ImpossibleEvidence:
         f"the model gives probability zero to {unit} {listing(which)}, and fitting keeps its zeros. "
         f"Correct those {unit}s, give them weight 0, or start from a model without the zeros."
     )
+
+
+def check_not_missing(missing: Sequence[Name], hidden: Sequence[Name]) -> None:
+    """Refuse data that have no column for some variables that were not said to be hidden."""
+    if missing:
+        raise EvidenceError(
+            f"the data have no column for {listing(missing)}. "
+            f"If that is meant, say hidden=[{listing([repr(name) for name in (*hidden, *missing)])}]."
+        )
 
 
 def check_concrete(*trees: object) -> None:

@@ -129,7 +129,7 @@ class CompleteRows:
 
 # A search makes no table that has more entries than this, and than there are rows.
 _LARGEST_TABLE = 4096
-# Sums of products keep too few digits of a variance that is a smaller share than this of a mean square.
+# A residual variance below this share of the mean square has lost digits, and is found again by QR.
 _DOUBTED = 1e-9
 # BGe's prior in standard units: the rows that its mean is worth, its degrees of freedom beyond the number of
 # variables, and the diagonal of its scale matrix, which then expects a variance of 1.
@@ -265,7 +265,7 @@ class FamilyScores:
         doubted = (rows > 0) & (shares[..., -1] * shares[..., 1:-1].min(-1, initial=1) < _DOUBTED)
         collapsed = self._too_few(rows, inputs)
         if doubted.any():
-            # A line goes through so few rows, which is too common to be worth a second look.
+            # With no more rows than coefficients the fit is exact. That is common, so it is not redone by QR.
             collapsed |= (
                 doubted & (squares[..., -1] == 0) & (self.rows.members(discrete, by_state) < inputs + 2)
             )

@@ -329,7 +329,7 @@ class _Examples:
         if sentences.is_dense:
             self.features, self.matrix = np.arange(rows.shape[1]), rows
         else:
-            # One occurrence of each feature finds its own number again, which spares sorting them.
+            # Distinct features without a sort: every occurrence writes its position, and one of them survives.
             scratch[rows.indices] = numbers = np.arange(len(rows.indices), dtype=scratch.dtype)
             self.features = rows.indices[scratch[rows.indices] == numbers]
             scratch[self.features] = numbers[: len(self.features)]

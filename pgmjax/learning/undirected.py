@@ -17,7 +17,7 @@ from pgmjax.factors.tables.block import Form
 from pgmjax.inference.evidence import gather, without_row_warnings
 from pgmjax.inference.product import Product, Structure
 from pgmjax.learning.em import is_symmetric
-from pgmjax.learning.gradient import Leaves, Objective, climb, differentiated, is_float
+from pgmjax.learning.gradient import Leaves, Objective, climb, differentiable, is_float
 from pgmjax.learning.objectives import Likelihood, Method, Score, TableMap, by_own_tables, log_tables
 from pgmjax.learning.rows import Rows
 from pgmjax.learning.settings import Fit, Settings
@@ -56,10 +56,8 @@ def objective_of(start: list[Array], model_of: Callable[[Any], Any], rows: Rows,
         check_likelihood(method, model)
         with without_row_warnings():
             rows.check_possible(model.log_prob(rows.cases))
-        return differentiated(
-            lambda arrays, data: weighed(model_of(arrays).log_prob(data[0]), data[1]),
-            (rows.cases, rows.weights),
-        )
+        of_data = differentiable(lambda arrays, data: weighed(model_of(arrays).log_prob(data[0]), data[1]))
+        return of_data((rows.cases, rows.weights))
     if not product.concrete.nonzero.all():
         with without_row_warnings():
             rows.check_possible(model.log_partition(rows.cases))
@@ -160,7 +158,7 @@ def of_group(
         return None
     if (product := model._tables) is None:
         check_likelihood(method, model)
-        return differentiated(total, (stacked, rows.cases, rows.weights))
+        return differentiable(total)((stacked, rows.cases, rows.weights))
     forms, domain = product.structure.forms, product.domain
 
     @cache

@@ -99,7 +99,7 @@ class Lowering:
         )
 
     def sweep(self) -> Indices:
-        """An order that carries the chains side by side, with one index open for each. Greedy orders miss it."""
+        """An elimination order that advances all the chains together, cause by cause. Greedy orders miss it."""
         if len(self.chains) < 2:
             return ()
         before: dict[int, list[int]] = defaultdict(list)

@@ -23,7 +23,7 @@ from pgmjax.core.labels import Domain, Label, States, default_states, plain, set
 from pgmjax.core.matrices import product
 from pgmjax.core.names import Name
 from pgmjax.core.parameters import Axis, Tag, read_tagged, tagged_labels
-from pgmjax.factors.compact.base import CompactCPD, Lowering, ProbabilityRows, TableOrCompact
+from pgmjax.factors.compact.base import CompactCPD, Lowering, ProbabilityRows, TableOrCompact, are_certain
 from pgmjax.factors.compact.labelled import Kind, Signature, checked, family, in_order, normalised, place_of
 from pgmjax.factors.cpd import LabelledRows
 from pgmjax.factors.tables.checks import bad_row, check_tables_fit, spend
@@ -173,7 +173,7 @@ class ContextCPD(CompactCPD):
         return np.flatnonzero(found).tolist()
 
     def _is_function(self) -> bool:
-        return bool(((self._leaf_rows() > 0).sum(1) == 1).all())
+        return are_certain(self._leaf_rows())
 
 
 @final

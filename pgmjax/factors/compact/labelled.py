@@ -25,7 +25,7 @@ from pgmjax.core.labels import (
 )
 from pgmjax.core.names import Name, Names, as_names, as_scope
 from pgmjax.core.parameters import Axis, Tag, in_state_order, real_array
-from pgmjax.factors.cpd import Conditional
+from pgmjax.factors.cpd import CPD, Conditional, kinds_of
 from pgmjax.factors.cpd import Kind as Kind
 from pgmjax.factors.tables.checks import EXACT, bad_row, fill_in_states, fits_float32
 
@@ -217,10 +217,7 @@ class LabelledCPD(Conditional, ABC):
 
     def is_valid(self) -> Array:
         """Whether a concrete call would have accepted the parameters that are traced."""
-        traced = [
-            is_valid(array, self.KINDS[name]) for name, array in self.parameters.items() if is_traced(array)
-        ]
-        return jax.numpy.stack(traced).all() if traced else True
+        return has_valid_leaves(self)
 
     def leaf_kinds(self) -> list[tuple[Name, Kind]]:
         """The name and kind of each leaf of this pytree, in order."""
@@ -292,7 +289,7 @@ def in_order(labels: Iterable[Label]) -> States:
 
 
 def child_labels(values: Iterable[Label], so_far: States) -> States:
-    """A child's labels from the values that it takes. Their order is not guessed if a table relies on it."""
+    """A child's labels from the values that it takes. It gives none if text would replace the states `so_far`."""
     try:
         labels = in_order(values)
     except TypeError:
@@ -389,6 +386,13 @@ def is_valid(array: Array, kind: Kind) -> Array:
     """Whether `checked` would accept a traced array."""
     valid = _in_range(array, kind).all()
     return valid & (array.sum(-1) > 0).all() if kind == "rows" else valid
+
+
+def has_valid_leaves(cpd: CPD) -> Array:
+    """Whether `checked` would accept each traced leaf of a CPD."""
+    leaves = zip(jax.tree.leaves(cpd), kinds_of(cpd))
+    traced = [is_valid(leaf, kind) for leaf, kind in leaves if is_traced(leaf)]
+    return jax.numpy.stack(traced).all() if traced else True
 
 
 def _survives_float32(array: Array, kind: Kind) -> bool:

@@ -16,7 +16,7 @@ from pgmjax.core.arrays import (
     is_traced,
     joint_states,
     log,
-    log_sum_exp,
+    log_softmax,
     namespace,
     unshared,
 )
@@ -263,8 +263,7 @@ class ContinuousLogistic(ContinuousCPD):
         advice = "Give it fewer discrete parents."
         check_tables_fit(self.title(), 4 * len(values) * prod(self.sizes), self.discrete, advice)
         scores = self._scores()[None] + product(values, self._slopes())[:, None]
-        scores = scores - constant(scores.max(-1, keepdims=True))
-        return (scores - log_sum_exp(scores, -1)[..., None]).reshape(len(values), *self.sizes)
+        return log_softmax(scores).reshape(len(values), *self.sizes)
 
     def edges(self, parent: int) -> Array:
         if len(self.continuous) > 1 or prod(self.sizes[:-1]) * self.sizes[-1] ** 2 > 16:

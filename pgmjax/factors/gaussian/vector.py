@@ -65,12 +65,6 @@ class VectorGaussian(ContinuousCPD):
         return VectorGaussian(self.child, Names(discrete), self.continuous, **parameters)
 
     def likelihoods(self, values: Array, states: tuple[States, ...]) -> tuple[Array, None]:
-        return self._of_seen(values), None
-
-    def log_table(self, values: Array, states: tuple[States, ...]) -> Array:
-        return self._of_seen(values).reshape(len(values), *self.sizes)
-
-    def _of_seen(self, values: Array) -> Array:
         """The (rows, joint states) log-density of whichever of the (rows, components) `values` are not NaN."""
         xp, (mean, cov) = namespace(values, self.mean, self.cov), self._flat()
         seen = ~xp.isnan(values)
@@ -86,8 +80,10 @@ class VectorGaussian(ContinuousCPD):
             return _log_density(whitened, upper, seen.sum(1, keepdims=True).astype(upper.dtype))
 
         if is_traced(whole):
-            return unless_any(xp.asarray(partial), whole, lambda: in_part(values, seen))
-        return set_at(whole, partial, in_part(values[partial], seen[partial])) if partial.any() else whole
+            whole = unless_any(xp.asarray(partial), whole, lambda: in_part(values, seen))
+        elif partial.any():
+            whole = set_at(whole, partial, in_part(values[partial], seen[partial]))
+        return whole, None
 
     def conditioned(self, values: Array) -> tuple[Array, Array]:
         """The vector's mean and covariance for each row of `values` and each joint state."""

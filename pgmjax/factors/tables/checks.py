@@ -37,7 +37,7 @@ EXACT = 1e-13
 _ALWAYS_ROUNDING = 1e-4
 _NEVER_ROUNDING = 0.02
 
-# Finding the free memory takes longer than making this many entries.
+# Up to this many entries are not checked, since measuring the free memory takes longer than making them.
 _FEW = 2**20
 # While a file is read: how many entries may be made in all, and how many have been.
 _ALLOWANCE: ContextVar[list[int] | None] = ContextVar("pgmjax.allowance", default=None)

@@ -205,7 +205,7 @@ class TableCPD(Conditional, Table):
 
 
 def table_entries(cpd: TableCPD) -> Array:
-    """The values, in which only a true zero is 0: a logarithm may be too small for a value."""
+    """The values, with the least positive float where a finite logarithm underflows, so that no zero is made."""
     if not cpd.is_log:
         return cpd.values
     return cpd.values + np.finfo(float).smallest_subnormal * ((cpd.values == 0) & (cpd.log_values > -np.inf))

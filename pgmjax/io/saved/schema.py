@@ -233,7 +233,7 @@ def _check_limits(text: str) -> None:
     marks = marks[~np.logical_xor.accumulate(marks == ord('"'))]
     if np.count_nonzero(marks == ord(",")) > limits.MAX_ENTRIES:
         raise FormatError(f"there are more values than the limit of {limits.MAX_ENTRIES:,}")
-    # This bit makes a brace of a bracket.
+    # In ASCII, setting this bit turns [ and ] into { and }.
     steps = (marks | 32 == ord("{")).view(np.int8) - (marks | 32 == ord("}")).view(np.int8)
     if np.count_nonzero(steps) > 2 * limits.MAX_CONTAINERS:
         raise FormatError(f"there are more lists and objects than the limit of {limits.MAX_CONTAINERS:,}")

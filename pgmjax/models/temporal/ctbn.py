@@ -22,7 +22,7 @@ from pgmjax.factors.tables.factor import Factor, axes_of
 from pgmjax.factors.tables.table_cpd import TableCPD
 from pgmjax.graph.graphs import new_graph
 from pgmjax.learning.em import rows_in
-from pgmjax.learning.gradient import Leaves, Objective, climb, differentiable, differentiated, summed
+from pgmjax.learning.gradient import Leaves, Objective, climb, differentiable, summed
 from pgmjax.learning.settings import (
     EM_SETTINGS,
     Fit,
@@ -109,7 +109,7 @@ def by_gradient(
 
     def of_group(data: tuple[Sequences, Array]) -> Objective:
         # Times that are constants of the compiled code let equal intervals share one exponential.
-        whole, count = differentiated(lambda jumps, _: log_likelihood(jumps, data)), len(data[1])
+        whole, count = differentiable(lambda jumps, _: log_likelihood(jumps, data))(None), len(data[1])
 
         def objective(jumps: list[Array], rows: Array | None) -> tuple[Any, Any]:
             return (whole if rows is None else of_some(rows_in(data, rows, count)))(jumps, None)

@@ -222,7 +222,7 @@ def _with_previous(found: StateMoments, values: Array) -> tuple[Array, Array]:
     return means, covs * (gaps[..., None] & gaps[..., None, :])
 
 
-# If the observations move no posterior of so many steps by this much, they tell no states apart.
+# A start is symmetric if, over so many steps, the observations change no posterior by this much.
 _STEPS, _MOVED = 32, 1e-3
 
 

@@ -295,9 +295,9 @@ def following(cpd: Any, leaders: Array) -> Any:
     if not cpd.continuous:
         table = _gathered(cpd.parameters, cpd, leaders)
         return TableCPD.of(cpd.scope, table, cpd.declared, cpd.is_log, cpd.fits_float32)
-    vectors = "weights", "natural", *["p"] * getattr(getattr(cpd, "family", None), "_axes", 0)
+    ranks = {name: array.ndim for name, array in cpd.by_state().items()}
     named = {
-        name: _gathered(array, cpd, leaders) if np.ndim(array) > (name in vectors) else array
+        name: _gathered(array, cpd, leaders) if np.ndim(array) >= ranks.get(name, 1) else array
         for name, array in cpd.named_parameters().items()
     }
     return cpd.rebuilt(cpd.discrete, named)

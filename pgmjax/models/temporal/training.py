@@ -19,6 +19,7 @@ from pgmjax.learning.settings import (
     by_name,
     check_concrete,
     check_keys,
+    check_not_missing,
     row_weights,
     ruled_out,
 )
@@ -55,15 +56,8 @@ class Training:
         check_concrete(batch.groups)
         outline, names = batch.outline, batch.groups[0].states.names + batch.groups[0].continuous
         given = set(names)
-        if missing := [
-            name
-            for name, cpd in template.step.items()
-            if name not in hidden and given.isdisjoint(cpd.columns)
-        ]:
-            raise EvidenceError(
-                f"the data have no column for {listing(missing)}. "
-                f"If that is meant, say hidden=[{listing([repr(name) for name in (*hidden, *missing)])}]."
-            )
+        unseen = [name for name, cpd in template.step.items() if given.isdisjoint(cpd.columns)]
+        check_not_missing([name for name in unseen if name not in hidden], hidden)
         weights = row_weights(weights, outline.count, "sequence", outline.units)
         self.template, self.used = template, int(np.count_nonzero(weights))
         counted = weights * outline.ends > 0
