@@ -126,7 +126,6 @@ class CPD(Module):
     continuous: Names = Names()
     # Whether one update reaches the maximum, so that complete data need no second one.
     update_is_exact = True
-    _is_folded = False
 
     def __init__(self, *arguments: object, **named: object) -> None:
         raise ModelError(f"{type(self).__name__} must be a subclass of pj.DiscreteCPD or of pj.DensityCPD")

@@ -142,18 +142,18 @@ def ask_marginals(question: Question) -> Result:
 
 
 def _entangled(question: Question, leaves: Indices) -> bool:
-    """Whether the leaves' chains alone make one pass hopeless, which planning would take far longer to find.
+    """Whether the leaves' CPDs alone make one pass hopeless, which planning would take far longer to find.
 
-    A graph is at least as wide as the least degree in any part of it, here that of chains and their causes.
+    A graph is at least as wide as the least degree in any part of it, here that of those CPDs and their parents.
     """
     if len(leaves) < _HOPELESS_WIDTH:
         return False
     product, structure = question.product, question.product.structure
-    chains = [structure.owners[v] for v in leaves if product.compact[structure.owners[v]]._is_folded]
+    cpds = [structure.owners[v] for v in leaves]
     free = np.array(product.domain.sizes) > 1
     free[question.evidence.variables] = False
-    causes = np.array([cause for chain in chains for cause in structure.scopes[chain][:-1]], int)
-    owners = np.repeat(np.arange(len(chains)), [len(structure.scopes[chain]) - 1 for chain in chains])
+    causes = np.array([cause for cpd in cpds for cause in structure.scopes[cpd][:-1]], int)
+    owners = np.repeat(np.arange(len(cpds)), [len(structure.scopes[cpd]) - 1 for cpd in cpds])
     kept = free[causes]
     while len(causes := causes[kept]):
         owners = owners[kept]

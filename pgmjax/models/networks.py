@@ -34,7 +34,7 @@ from pgmjax.core.matrices import SINGULAR, set_at
 from pgmjax.core.names import Name, Names, as_names
 from pgmjax.core.parameters import Axis, read
 from pgmjax.factors.compact.base import CompactCPD
-from pgmjax.factors.cpd import CPD, ContinuousCPD
+from pgmjax.factors.cpd import CPD, ContinuousCPD, standard_form
 from pgmjax.factors.gaussian.canonical import CanonicalFactor
 from pgmjax.factors.gaussian.forms import finite, listed_entries, upper_triangle, variable_axis, vector
 from pgmjax.factors.tables.block import FactorBlock
@@ -212,7 +212,7 @@ class BayesianNetwork(DirectedModel):
             return MarkovNetwork(self.factors, self.states)
         if self.states or self._contents.joint.leaves:
             raise ModelError("only a network of tables, or one of linear Gaussian CPDs, is a Markov network")
-        factors = [cpd.to_factor() for cpd in self.factors]
+        factors = [standard_form(cpd).to_factor() for cpd in self.factors]
         field: Any = MarkovNetwork(factors)
         if field._contents.joint.has_large_scale():
             # Far from 0 each constant holds the square of a mean, so one more makes up for their rounding.

@@ -137,6 +137,8 @@ def test_a_linear_gaussian_is_integrated(tmp_path):
     close(mine.sample(3, seed=0).values, ours.sample(3, seed=0).values)
     pj.save(mine, tmp_path / "pull.json")
     close(pj.load(tmp_path / "pull.json").log_prob(frame), ours.log_prob(frame))
+    mine, ours = (pj.BayesianNetwork([W, cpd]).to_markov() for cpd in pulls("w", 0.25, 2.0, ()))
+    close(mine.query("x").mean, ours.query("x").mean)
     first = pj.LinearGaussian("x", std=1)
     mine, ours = (pj.DBN([Z, first], [STAYS, cpd, Y]) for cpd in pulls(pj.previous("x")))
     for seen in {"y": [0.5, None, -1]}, {"x": [0.5, 0, -1]}:
@@ -200,7 +202,7 @@ ARGUMENT_CHECKS = {
     "models/model.py": 1,
     "models/networks.py": 1,
     "models/temporal/hmm.py": 1,
-    "models/temporal/timed_chain.py": 1,
+    "models/temporal/timed_chain.py": 1,  # No argument: a shortcut for tables, which `as_table` should pick.
 }
 
 

@@ -88,8 +88,6 @@ def fold_of(steps: FoldSteps, lines: Sequence[Sequence[int]], output: Array) -> 
 class FoldedCPD(CompactCPD):
     """Y depends on Z alone, which is a leak and each parent's effect combined by a symmetric operation."""
 
-    _is_folded = True
-
     @abstractmethod
     def _effects(self) -> Array:
         """Distributions over the effects, as rows for the layout's `lines` to pick."""
