@@ -77,7 +77,7 @@ INTERNAL = re.compile(
     r"|parameter_axes|of_flat|with_logs|with_names|has_update|expected_log_prob|log_table_and_zeros"
     r"|likelihoods|conditioned|state_moments|by_state|rebuilt|informative|is_gaussian|is_vector|keeps_zeros"
     r"|at_each|with_lazy_logs|of_counts|carried|set_\w+_request|as_(table|linear|labelled_rows)"
-    r"|(with_)?fit_arrays|frozen_in_full|relabelled|repeated|with_continuous_parents"
+    r"|(with_)?fit_arrays|frozen_in_full|relabelled|with_(continuous|repeated)_parents"
 )
 INTERNAL_TO_CPDS = "summary", "parts", "columns"
 NAMESAKES = "Bounds.lower", "Cases.index", "CliqueTree.edges", "GMRF.is_valid", "MinCut.bound"

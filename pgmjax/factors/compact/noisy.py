@@ -99,7 +99,7 @@ class FoldedCPD(CompactCPD):
     def _output(self) -> Array:
         return self.signature.layout.output
 
-    def repeated(self, origins: Sequence[int], family: Domain) -> CompactCPD:
+    def with_repeated_parents(self, origins: Sequence[int], family: Domain) -> CompactCPD:
         """The CPD of a family in which parent i has the effects of this one's parent `origins[i]`."""
         *parents, child = family.names
         tables, states = self._repeated_effects(origins, family)

@@ -242,7 +242,7 @@ class SymmetricCPD(FoldedCPD):
         output = self.signature.layout.output
         return normalised(self.parameters["output"])[output] if "output" in self.parameters else output
 
-    def repeated(self, origins: Sequence[int], family: Domain) -> "SymmetricCPD":
+    def with_repeated_parents(self, origins: Sequence[int], family: Domain) -> "SymmetricCPD":
         spec: Any = self.signature.spec
         *parents, child = family.names
         tables, states = self._repeated_effects(origins, family)

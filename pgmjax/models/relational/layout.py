@@ -66,7 +66,7 @@ class Recipe:
     def last(self, template: TableOrCompact) -> TableOrCompact:
         """The template CPD, on the variables that it reads."""
         if self.is_repeated:
-            return template.repeated(self.origins, self.family)  # type: ignore[union-attr, no-any-return]
+            return template.with_repeated_parents(self.origins, self.family)  # type: ignore[union-attr, no-any-return]
         return template.renamed(self.family)
 
     def whole(self, template: TableOrCompact) -> TableOrCompact:

@@ -245,7 +245,7 @@ def _atoms(parent: Atom | Related) -> list[Atom]:
 def _read(
     cpd: TableOrCompact, attributes: Mapping[str, Attribute]
 ) -> tuple[Dependency, ConditionalBayesianNetwork]:
-    child, place, repeats = as_atom(cpd.child), cpd.title(), hasattr(cpd, "repeated")
+    child, place, repeats = as_atom(cpd.child), cpd.title(), hasattr(cpd, "with_repeated_parents")
     signatures = {name: attribute.classes for name, attribute in attributes.items()}
     typed([child], signatures, place)
     if child.variables != child.arguments:
