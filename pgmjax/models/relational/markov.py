@@ -246,9 +246,6 @@ class RelationalMarkovNetwork(RelationalModel):
         worlds = worlds_of(self, skeleton, given, hidden, weights)
         return fit_undirected(self, worlds, self._asked(inputs), frozen, *fitting_by(method, checked))
 
-    def _vanishing(self) -> list[Array]:
-        return [factor.parameters for factor in self.factors if not factor.is_log]
-
 
 def _patterns(factor: TemplateFactor, variables: GroundVariables) -> list[BindingPattern]:
     return as_guard(factor.where).patterns(variables, factor.scope)

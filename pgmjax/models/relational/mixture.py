@@ -1,7 +1,6 @@
 """An uncertain number of objects, or uncertain relations: a mixture of one template over several skeletons."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from math import prod
 from typing import Any, final
 
@@ -10,7 +9,7 @@ import numpy as np
 
 from pgmjax.contraction.kernels.decoding import draw, picked, top
 from pgmjax.contraction.runner.memory import check_result_fits
-from pgmjax.contraction.semiring import Values, nan_marker_of, with_nan_marker
+from pgmjax.contraction.semiring import Values
 from pgmjax.core.aliases import TableLike
 from pgmjax.core.arrays import (
     Array,
@@ -105,6 +104,11 @@ class SkeletonComponent:
         """The state of a variable that the network does not have."""
         return self.number if name == SKELETON else len(self.states[name]) - 1
 
+    def places(self, asked: Domain) -> list[slice]:
+        """For each variable, the states that it can have here."""
+        own = self.network.states
+        return [slice(0, len(own[n])) if n in own else slice(at := self.certain(n), at + 1) for n in asked]
+
     def present(self, asked: Domain) -> list[Name]:
         """Those of some variables that the network has."""
         return [name for name in asked if name in self.network.states]
@@ -126,10 +130,12 @@ class SkeletonComponent:
         grown = _times_exp(self.weight, self.log_prob - log_total)
         return xp.where(self.weight == 0, grown, xp.exp(self.log_weight - log_total))
 
-    def vanishing(self, log_total: Array, asked: Sequence[Domain]) -> list[Array]:
+    def vanishing(
+        self, log_total: Array, asked: Sequence[Domain], by_state: Sequence[Array] = ()
+    ) -> list[Array]:
         """What `share` lacks in the rows that are `ruled_out`: zeros that would grow if a zero of the network did.
 
-        For each set of variables, they are shared out among its (rows, *states).
+        For each set of variables, they are shared out among its (rows, *states), and scaled by exp(`by_state`).
         """
         if not is_traced(self.network, self._likelihood) or not asked:
             return [np.zeros((), log_total.dtype)] * len(asked)
@@ -139,7 +145,8 @@ class SkeletonComponent:
         question = Question(network._product, network._evidence(*self._given), variables)
         scale = self._absent - log_total - network.log_partition()
         counts = self.ruled_out & jnp.isfinite(scale)
-        found = vanishing_weights(question, scopes, jnp.where(counts, scale, -np.inf))
+        by_state = [logs[(slice(None), *self.places(own))] for own, logs in zip(asked, by_state)]
+        found = vanishing_weights(question, scopes, jnp.where(counts, scale, -np.inf), by_state)
         return [_placed(own, self, self.weight[:, None] * each, 0) for own, each in zip(asked, found)]
 
     def _without_impossible_rows(self) -> Array:
@@ -165,9 +172,14 @@ def log_total(components: Sequence[SkeletonComponent]) -> Array:
     return rough + log(sum(each.share(rough) + each.vanishing(rough, [NO_STATES])[0] for each in components))
 
 
-def vanishing(asked: Sequence[Domain], components: Sequence[SkeletonComponent], total: Array) -> list[Array]:
+def vanishing(
+    asked: Sequence[Domain],
+    components: Sequence[SkeletonComponent],
+    total: Array,
+    by_state: Sequence[Array] = (),
+) -> list[Array]:
     """For each set of variables, what the skeletons that are ruled out add to the derivatives of its posterior."""
-    return [sum(parts) for parts in zip(*[each.vanishing(total, asked) for each in components])]
+    return [sum(parts) for parts in zip(*[each.vanishing(total, asked, by_state) for each in components])]
 
 
 def stacked(arrays: Sequence[Array]) -> Array:
@@ -195,14 +207,28 @@ def mixed(
 
 
 def mixed_logs(
-    asked: Domain,
+    asked: Sequence[Domain],
     components: Sequence[SkeletonComponent],
-    tables: Sequence[Factor | None],
+    tables: Sequence[Sequence[Factor | None]],
     total: Array,
-    zeros: Array,
-    marker: Array | None,
+) -> list[Array]:
+    """For each set of variables, the logarithms of `mixed`, which hold where it underflows."""
+    found = [_logs(own, components, each, total) for own, each in zip(asked, tables)]
+    if not is_traced(found):
+        return found
+    # Below the range of floats, what the zeros add to a derivative would be 0 / 0. So those are scaled up first.
+    jnp, least = jax.numpy, np.log(np.finfo(found[0].dtype).tiny) / 2
+    scales = [jnp.where(logs < least, -finite(constant(logs)), 0) for logs in found]
+    return [
+        logs + jnp.log1p(zeros * jnp.exp(-jnp.where(logs == -np.inf, np.inf, logs + scale)))
+        for logs, scale, zeros in zip(found, scales, vanishing(asked, components, total, scales))
+    ]
+
+
+def _logs(
+    asked: Domain, components: Sequence[SkeletonComponent], tables: Sequence[Factor | None], total: Array
 ) -> Array:
-    """The logarithms of `mixed`, which hold where it underflows. The `marker` is for the zeros of the parameters."""
+    """Those of one set, but for what the skeletons that are ruled out add to the derivatives."""
     xp, whole, shape = namespace(total), nan_where(total == -np.inf, total), (-1, *[1] * len(asked))
     own = [
         _posterior(asked, each, np.zeros(len(total)) if table is None else table.log_values, -np.inf)
@@ -212,14 +238,11 @@ def mixed_logs(
     logs = log_sum_exp(stacked(terms), 0)
     if not is_traced(logs):
         return logs
-    # Below the range of floats, what the `zeros` add to a derivative would be 0 / 0.
-    possible, small = logs > -np.inf, logs < np.log(np.finfo(logs.dtype).tiny)
-    growth, inverse = zeros * xp.exp(-xp.where(small, np.inf, logs)), xp.where(possible, -logs, -np.inf)
+    growth, inverse = 0, xp.where(logs > -np.inf, -logs, -np.inf)
     for each, table in zip(components, own):
         weight = xp.where(each.weight == 0, each.weight, 0).reshape(shape)
         growth += _times_exp(weight, (each.log_prob - whole).reshape(shape) + table + inverse)
-    ruled_out = stacked([each.ruled_out for each in components]).any(0).reshape(shape)
-    return with_nan_marker(logs + xp.log1p(growth), marker, small & possible & ruled_out)
+    return logs + xp.log1p(growth)
 
 
 def _times_exp(zeros: Array, logs: Array) -> Array:
@@ -237,12 +260,9 @@ def _posterior(asked: Domain, each: SkeletonComponent, table: Array, zero: float
 
 def _placed(asked: Domain, each: SkeletonComponent, table: Array, zero: float) -> Array:
     """One skeleton's table among all the states, with `zero` for those that it lacks."""
-    own, xp = each.network.states, namespace(each.log_prob, table)
-    table = table.reshape(len(each.log_prob), *[len(own[name]) if name in own else 1 for name in asked])
-    before = [0 if name in own else each.certain(name) for name in asked]
-    padding = [
-        (start, size - start - length) for start, size, length in zip(before, asked.sizes, table.shape[1:])
-    ]
+    places, xp = each.places(asked), namespace(each.log_prob, table)
+    table = table.reshape(len(each.log_prob), *[own.stop - own.start for own in places])
+    padding = [(own.start, size - own.stop) for own, size in zip(places, asked.sizes)]
     return xp.pad(table, [(0, 0), *padding], constant_values=zero)
 
 
@@ -337,9 +357,7 @@ class _EachSkeleton(Engine):
         tables = [c.ask(c.network.query, c.present(own)) for c in components]
         (zeros,) = vanishing([own], components, total)
         values = mixed(own, components, tables, total, zeros)
-        logs = LazyLogs(
-            values, lambda: mixed_logs(own, components, tables, total, zeros, self._marker(evidence))
-        )
+        logs = LazyLogs(values, lambda: mixed_logs([own], components, [tables], total)[0])
         return JointArrays(total, asked.discrete, values, logs)
 
     def marginals(self, evidence: Evidence, asked: Asked) -> MarginalArrays:
@@ -347,18 +365,16 @@ class _EachSkeleton(Engine):
         found = [c.ask(c.network.marginals, variables=c.present(own)) for c in components]
         singles = [own.subset([at]) for at in range(len(own))]
         zeros = vanishing(singles, components, total)
+        tables = [[each.get(name) for each in found] for name in own]
 
-        def flat(mix: Callable[..., Array]) -> Array:
-            tables = [
-                mix(single, components, [m.get(name) for m in found], total, each)
-                for name, single, each in zip(own, singles, zeros)
-            ]
+        def flat(tables: list[Array]) -> Array:
             return namespace(*tables).concatenate(tables or [np.zeros((len(total), 0))], 1).T
 
         def in_logs() -> Array:
-            return flat(partial(mixed_logs, marker=self._marker(evidence)))
+            return flat(mixed_logs(singles, components, tables, total))
 
-        return MarginalArrays(total, flat(mixed), packed=True, in_logs=in_logs)
+        values = [mixed(single, components, t, total, z) for single, t, z in zip(singles, tables, zeros)]
+        return MarginalArrays(total, flat(values), packed=True, in_logs=in_logs)
 
     def best(self, evidence: Evidence, asked: Asked) -> StateArrays:
         found = self.k_best(evidence, asked, 1)
@@ -395,10 +411,6 @@ class _EachSkeleton(Engine):
         return PlanSummary.of(
             [c.ask(c.network.plan, variables=c.present(own)) for c in self._shares(evidence)]
         )
-
-    def _marker(self, evidence: Evidence) -> Array | None:
-        soft = [weights for weights, is_log in evidence.soft.values() if not is_log]
-        return nan_marker_of([*self.mixture.template._vanishing(), *soft])
 
     def _shares(self, evidence: Evidence) -> list[SkeletonComponent]:
         mixture = self.mixture

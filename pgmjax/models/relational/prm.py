@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self, Unpack
 
-import jax
 import networkx as nx
 import numpy as np
 
@@ -14,7 +13,6 @@ from pgmjax.core.errors import EvidenceError, ModelError, listing
 from pgmjax.core.labels import Indexed, States, order_of, settled
 from pgmjax.core.names import as_names
 from pgmjax.factors.compact.base import CompactCPD, TableOrCompact
-from pgmjax.factors.cpd import kinds_of
 from pgmjax.factors.tables.table_cpd import TableCPD
 from pgmjax.inference.evidence import gather
 from pgmjax.learning.objectives import counts_of
@@ -209,11 +207,6 @@ class PRM(RelationalModel):
                 counts[name] += of_blocks[block]
             block += len(scopes) if product.blocks[block].form.compact else 1
         return log_totals, counts
-
-    def _vanishing(self) -> list[Array]:
-        leaves = [each for cpd in self._checked() for each in zip(jax.tree.leaves(cpd), kinds_of(cpd))]
-        certain = [1 - leaf for leaf, kind in leaves if kind == "chances"]
-        return [leaf for leaf, kind in leaves if kind != "real"] + certain
 
     def _network(self, variables: GroundVariables) -> BayesianNetwork:
         return self._layout(variables).opened(self._checked())

@@ -248,10 +248,6 @@ class RelationalModel(Module, ABC):
     def _given(self, skeleton: Any, given: Any, likelihood: Any, log_likelihood: Any) -> GivenWorlds:
         return gathered(self._variables(skeleton), given, likelihood, log_likelihood)
 
-    @abstractmethod
-    def _vanishing(self) -> list[Array]:
-        """Arrays that are 0 wherever a parameter rules something out, but would not if it moved."""
-
     def _posed(self, given: GivenWorlds) -> Model:
         """`_network`, or one that agrees with it on the worlds in which `given` holds."""
         return self._unrolled(given.variables)

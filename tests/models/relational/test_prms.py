@@ -327,6 +327,22 @@ def test_a_skeleton_that_is_ruled_out_moves_the_posteriors():
 
 
 @pytest.mark.slow
+def test_a_mixtures_posterior_below_the_range_of_floats_has_a_derivative_by_a_zero():
+    def logs(zero):
+        rows = [[1 - zero, zero], [0.2, 0.8]]
+        model = PRM([X, Y], [PRIOR, TableCPD("Y(u)", [Related("X(v)", aggregate="exists")], rows)])
+        mixture = pj.SkeletonMixture(model, [{"cause": count, "effect": 2} for count in (1, 0)], [0.5, 0.5])
+        found = mixture.marginals({"Y(0)": 1}, log_likelihood={"Y(1)": [-800, 0]}, variables=["X(0)", "Y(1)"])
+        return found["Y(1)"].log_values[0], found["X(0)"].log_values[1]
+
+    slopes = np.subtract(logs(1e-8), logs(0.0)) / 1e-8
+    assert logs(0.0)[0] < -790
+    assert_allclose(
+        jax.jit(lambda zero: jax.jvp(logs, (zero,), (1.0,))[1])(0.0), slopes, rtol=1e-3, atol=1e-4
+    )
+
+
+@pytest.mark.slow
 def test_the_logarithms_of_a_mixtures_rare_and_impossible_states_have_derivatives_by_zeros():
     def logs(zeros):
         cpd = TableCPD("Y(u)", [Related("X(v)", aggregate="exists")], [[1 - zeros[0], zeros[0]], [0.2, 0.8]])

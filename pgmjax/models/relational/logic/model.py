@@ -320,9 +320,6 @@ class MarkovLogic(RelationalModel):
         weights = _repeated(self._checked_weights, each)
         return self._with(_theory=theory, weights=weights), list(map(len, each))
 
-    def _vanishing(self) -> list[Array]:
-        return []
-
     def _variables(self, skeleton: Any) -> GroundVariables:
         listed = as_skeleton({} if skeleton is None else skeleton)
         return listed.memo.get(self._theory, lambda: self._completed(listed, None))
