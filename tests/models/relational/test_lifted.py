@@ -315,12 +315,25 @@ def test_counted_posteriors_have_a_first_derivative_by_a_likelihood_of_zero(coun
         )
         return found["Smokes"].values, found["Smokes"].log_values[1]
 
-    def total(zero):
-        return SMOKERS.log_partition({"person": 2}, likelihood={"Smokes": np.eye(2) + zero})
-
     for found, up, down in zip(jax.jit(jax.jacfwd(answers))(0.0), answers(1e-8), answers(0.0)):
         assert_allclose(found, (up - down) / 1e-8, rtol=1e-4, atol=1e-6)
-    assert np.isnan(jax.jit(jax.jacfwd(jax.jacfwd(total)))(0.0))
+
+
+@pytest.mark.slow
+def test_counting_has_second_derivatives_by_likelihoods_of_zero(counting):
+    # The rule makes two zeros count together that do not count alone.
+    mln = pj.MarkovLogic(["P(person)", "Q(person)"], ["P(x) ^ P(y)"], [0.4], hard=["P(x) <=> Q(x)"])
+
+    def answers(zero):
+        weights = np.array([[1, 0], [2, 1], [1, 0]]) + zero * np.array([[0, 1], [0, 1], [0, 2]])
+        own, soft = mln.with_weights(mln.weights + zero), {"P": weights, "Q": weights[np.array([0, 1, 1])]}
+        found = own.marginals({"person": 3}, likelihood=soft, attributes="P")["P"]
+        return jax.numpy.append(found[True], found.log_values[1, 0])
+
+    with jax.enable_x64():
+        near = np.array([answers(1e-4 * step) for step in range(4)])
+    found = jax.jit(jax.jacfwd(jax.jacfwd(answers)))(0.0)
+    assert_allclose(found, np.array([2, -5, 4, -1]) @ near / 1e-8, rtol=1e-4)
 
 
 def test_small_classes_may_be_quantified_exclusive_or_a_third_variable(counting):

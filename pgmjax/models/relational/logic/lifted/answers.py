@@ -51,7 +51,7 @@ from pgmjax.models.relational.logic.lifted.counts import (
 )
 from pgmjax.models.relational.logic.lifted.signs import SignedTerms, check_digits
 from pgmjax.models.relational.logic.lifted.witnesses import by_mask, either, nothing_found
-from pgmjax.models.relational.logic.lifted.zeros import in_both_forms
+from pgmjax.models.relational.logic.lifted.zeros import by_order, in_both_forms
 
 # An array for each atom of a scope: of its pieces, or with True of its searches.
 _ByAtom: TypeAlias = dict[tuple[Scope, bool], list[Array]]
@@ -150,12 +150,17 @@ def _traced(
 ) -> tuple[Any, Any]:
     """An answer in logarithms and in values. Outside `jit` too it is one program, and not one for each operation."""
     census = question.census
+    total = partial(_total, census=census) if function in (_best, _shares) else None
     whole = census.graph.kept.get(
         ("traced", function, census, static),
-        lambda: jax.jit(partial(in_both_forms, lambda *arrays: function(*arrays, census, *static))),
+        lambda: jax.jit(
+            partial(in_both_forms, lambda *arrays: function(*arrays, census, *static), total),
+            static_argnums=0,
+        ),
         200,
     )
-    found = in_float64(whole, *jax.tree.map(unshared, (weights, question.evidence, question.zeros)))
+    arrays = jax.tree.map(unshared, (weights, question.evidence, question.zeros))
+    found = by_order(whole, *arrays) if question.zeros else in_float64(partial(whole, 0), *arrays)
     return _checked(found, census, *static)  # type: ignore[no-any-return]
 
 

@@ -209,7 +209,7 @@ class LiftedEngine(GroundEngine):
         return PlanSummary(_TERM * terms * worlds, peak, width, not refusal), refusal
 
     def _prefers_ground(self, given: GivenWorlds, flops: float) -> bool:
-        """Whether the ground network is feasible, and either cheaper than this or needed for a derivative."""
+        """Whether the ground network is feasible, and either cheaper than this or better for a derivative."""
         flops = np.inf if _has_traced_zeros(given) else flops
         return flops > _QUICK and self._ground_cost(given, flops) < flops
 
@@ -284,7 +284,7 @@ def _is_safer_on_the_ground(question: LiftedQuestion) -> bool:
 
 
 def _has_traced_zeros(given: GivenWorlds) -> bool:
-    """Whether there may be derivatives by likelihoods of zero, of which counting has only the first."""
+    """Whether there may be derivatives by likelihoods of zero, which cost counting more, and have a lesser range."""
     return any(is_traced(each.entries) and not each.is_log for each in given.soft.values())
 
 
