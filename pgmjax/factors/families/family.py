@@ -399,11 +399,31 @@ class Family(Statistic):
 
     def _moments(self, eta: Array) -> tuple[Array, Array] | None:
         """The mean and variance of x itself, if they are known."""
-        if self._points is None:
+        if self._points is not None:
+            weights, points = self._weights(eta, "moments")
+            mean = (weights * points).sum(-1)
+            return mean, (weights * (points - mean[..., None]) ** 2).sum(-1)
+        if self._linear_entry is None:
             return None
-        weights, points = self._weights(eta, "moments")
-        mean = (weights * points).sum(-1)
-        return mean, (weights * (points - mean[..., None]) ** 2).sum(-1)
+        at, slope, intercept = self._linear_entry
+        return (self._to_mean(eta)[..., at] - intercept) / slope, self._fisher(eta)[..., at, at] / slope**2
+
+    @lazy
+    def _linear_entry(self) -> tuple[int, float, float] | None:
+        """Which entry of the statistic is `slope * x + intercept`, if one is at points of every sign and size."""
+        sizes = np.geomspace(1e-15, 1e15, 2000)
+        x = np.unique(np.outer([-1, 1], [*sizes, *sizes.round()]))
+        statistics, logs = self._terms(x)
+        x, statistics = x[logs > -np.inf], statistics[logs > -np.inf]
+        # Any statistic is linear at a few points, which may be all that a narrow support has of these.
+        for at, entry in enumerate(statistics.T if len(x) >= 8 else ()):
+            with np.errstate(all="ignore"):
+                slope, near = (entry[-1] - entry[0]) / (x[-1] - x[0]), abs(x).argmin()
+                intercept = entry[near] - slope * x[near]
+                errors = abs(slope * x + intercept - entry) / (abs(slope * x) + abs(intercept) + (x == 0))
+            if slope and (errors < 1e-12).all():
+                return at, float(slope), float(intercept)
+        return None
 
     def _mode(self, eta: Array) -> Array:
         """The most probable x. It is NaN where the density has no maximum."""

@@ -245,3 +245,21 @@ def test_the_derivative_by_an_emission_rate_of_zero():
         return pj.HMM([0.5, 0.5], np.full((2, 2), 0.5), emission).log_prob([1, np.nan, 0])
 
     assert jax.jit(jax.grad(log_prob))(0.0) == pytest.approx(np.e - 1 / (1 + 1 / np.e), rel=1e-5)
+
+
+def test_a_family_with_x_in_its_statistic_needs_no_moments():
+    jnp = jax.numpy
+    gamma = ExponentialFamily(
+        lambda x: [jnp.log(x), 3 - x / 2],
+        lambda eta: jax.scipy.special.gammaln(eta[0] + 1) - (eta[0] + 1) * jnp.log(eta[1] / 2) + 3 * eta[1],
+        support=lambda x: x > 0,
+        inside=[0, 1],
+    )
+
+    def moments(family, **parameters):
+        found = network(FamilyCPD("x", ["a"], family, **parameters)).marginals()
+        return found.mean, found.var
+
+    eta, expected = np.array([[1.0, 2], [4, 6]]), moments(Gamma(), shape=[2, 5], rate=[1, 3])
+    assert_allclose(jax.jit(lambda eta: moments(gamma, natural=eta))(eta), expected, rtol=1e-5)
+    assert_allclose(moments(gamma, natural=eta), expected)
