@@ -4,19 +4,19 @@ The logarithm of a posterior is a sum of small tables, whose expectation or maxi
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
 
-from pgmjax.analysis.steepness import Source, impossible_in
+from pgmjax.analysis.steepness import Margin, Posteriors, Source, impossible_in
 from pgmjax.contraction.contract import contract
 from pgmjax.contraction.counts import log_gradient, log_joint
 from pgmjax.contraction.network import Indices, Network, Task, volume
 from pgmjax.contraction.tables import Segments, Tables
-from pgmjax.core.arrays import Array, constant, is_traced, log, namespace, nan_where, padded_rows
+from pgmjax.core.arrays import Array, constant, finite, is_traced, log, namespace, nan_where, padded_rows
 from pgmjax.core.errors import ModelError, listing
 from pgmjax.core.labels import GAP, Domain
 from pgmjax.core.matrices import add_at
@@ -60,6 +60,16 @@ def components(scopes: Sequence[Indices]) -> Array:
     return csgraph.connected_components(links, directed=False)[1][: len(scopes)]
 
 
+def _parts(network: Network, kept: set[int]) -> Iterator[tuple[list[int], Indices, set[int]]]:
+    """The tensors that other indices than the `kept` connect, the kept ones that they touch, and those others."""
+    parts = defaultdict(list)
+    for tensor, part in enumerate(components([tuple(set(own) - kept) for own in network.free]).tolist()):
+        parts[part].append(tensor)
+    for tensors in parts.values():
+        indices = {index for tensor in tensors for index in network.free[tensor]}
+        yield tensors, tuple(sorted(indices & kept)), indices - kept
+
+
 def _terms_of(
     question: Question,
     kept: set[int],
@@ -77,20 +87,18 @@ def _terms_of(
         return bool(sets) and not sum(sign for sign, own in sets if own.issuperset(scope))
 
     (network, tables, _), codes, xp = question.job, question.job_codes, question.xp
-    summed = [tuple([index for index in scope if index not in kept]) for scope in network.free]
     # A term of 0 comes first, so that there is always one.
-    parts, found = defaultdict(list), [_table((), (), len(tables.entries))]
-    for tensor, part in enumerate(components(summed).tolist()):
-        if summed[tensor]:
-            parts[part].append(tensor)
-        elif not cancels(network.free[tensor]):
-            found.append(_table(network.scopes[tensor], network.sizes, tables.bounds[network.tables[tensor]]))
+    found = [_table((), (), len(tables.entries))]
     by_edge: dict[tuple[Indices, bool], list[int]] = defaultdict(list)
-    for tensors in parts.values():
-        edge = tuple(sorted({i for t in tensors for i in network.free[t] if i in kept}))
-        is_common = not edge or not any(i in measured for t in tensors for i in summed[t])
-        if not (is_common and cancels(edge)):
+    for tensors, edge, summed in _parts(network, kept):
+        is_common = not edge or summed.isdisjoint(measured)
+        if is_common and cancels(edge):
+            continue
+        if summed:
             by_edge[edge, is_common] += tensors
+        else:
+            start = tables.bounds[network.tables[tensors[0]]]
+            found.append(_table(network.scopes[tensors[0]], network.sizes, start))
     values = tables.nonzero & ~tables.log_mask
     own = xp.where(
         tables.nonzero & tables.log_mask, tables.entries, xp.log(xp.where(values, tables.entries, 1))
@@ -223,6 +231,13 @@ def _is_few(names: Names, product: Product) -> bool:
     return volume(product.domain.numbered(names), product.domain.sizes) <= _FEW
 
 
+def _is_one_term(names: Names, product: Product, evidence: Evidence) -> bool:
+    """Whether one term of a posterior has all its variables, so that their joint table is no larger."""
+    question = Question(product, evidence, variables := product.domain.numbered(names), True)
+    parts = _parts(question.job.network, _with_decided(question, names))
+    return any(set(edge).issuperset(variables) for _, edge, _ in parts)
+
+
 def _impossible_mass(signed: Signed, product: Product, evidence: Evidence) -> Array:
     """A zero that grows with the posterior of the impossible states of some sets, unless that cancels in their sum."""
     if _is_few(signed[0][1], product):
@@ -249,19 +264,52 @@ def table_entropy(table: Array, axes: int) -> Array:
     return 0 - (table * log(xp.where(table == 0, 1, table))).sum(tuple(range(-axes, 0)))
 
 
+def margins_of(joint: Factor, signed: Signed) -> list[Margin]:
+    """The entropies of some sets of variables, as far as those are in a table."""
+    axes = dict(zip(joint.scope, range(-len(joint.scope), 0)))
+    margins = [Margin(sign, 0, tuple([axes[n] for n in axes if n not in own])) for sign, own in signed]
+    return [each for each in margins if len(each.summed) < len(axes)]
+
+
+def steep_entropies(
+    source: Source, measure: Array, joint: Factor, again: Callable[..., Factor], signed: Signed
+) -> Array:
+    """A measure that holds these entropies of a table, with its derivatives by zeros. `again(*inputs)` is the table."""
+    if not (source.may_be_zero and joint.scope):
+        return measure
+    tables, margins = [Posteriors.of(joint)], margins_of(joint, signed)
+    return source.of_tables(measure, tables, lambda *inputs: [[again(*inputs).values]], margins)
+
+
+def table_kl(p: Factor, q: Factor, cross: bool, within: Array = 0) -> Array:
+    """The KL of two tables, or their `cross`-entropy, and the mean of whatever is added `within` each state."""
+    mine, theirs, axes = p.log_values, q.log_values, tuple(range(-len(p.scope), 0))
+    found = (p.values * ((0 if cross else finite(mine)) - finite(theirs) + within)).sum(axes)
+    return scalar(namespace(found).where(((mine > -np.inf) & (theirs == -np.inf)).any(axes), np.inf, found))
+
+
+def kl_margins(cross: bool, evidence: Evidence) -> list[Margin]:
+    """The terms of a KL that may be steep. Only a weight is a zero of both models, so that they can cancel."""
+    weighed = is_traced([each.entries for each in evidence.soft.values() if not each.is_log])
+    return [Margin(1, 1)] if cross else [Margin(-1), Margin(1, 1)] if weighed else [Margin(-1)]
+
+
 def entropies(source: Source, signed: Signed) -> Array:
     """The signed sum of some posterior entropies. The source has a product and evidence."""
     (product, evidence), every = source.inputs(), signed[0][1]
     with options(dtype="float64"), np.errstate(invalid="ignore"):
-        if _is_few(every, product):
+        # Only in one table can every infinity that cancels be seen to do so.
+        may_cancel = source.may_be_zero and len(signed) > 1
+        if _is_few(every, product) or (may_cancel and _is_one_term(every, product, evidence)):
             joint = _table_of(every, product, evidence)
             if not every:
                 # With nothing asked, only the table itself says which rows are impossible.
                 return scalar(0 * joint.values)
-            axes = dict(zip(joint.scope, range(-len(every), 0)))
-            margins = [(sign, tuple([axes[n] for n in every if n not in own])) for sign, own in signed if own]
-            found = sum(s * table_entropy(joint.values.sum(out), len(every) - len(out)) for s, out in margins)
-            return source.of_table(scalar(found), joint, lambda *own: _table_of(every, *own).values, margins)
+            found = sum(
+                sign * table_entropy(joint.values.sum(out), len(every) - len(out))
+                for sign, _, out in margins_of(joint, signed)
+            )
+            return steep_entropies(source, scalar(found), joint, partial(_table_of, every), signed)
         questions = {
             own: Question(product, evidence, product.domain.numbered(own)) for _, own in signed if own
         }
@@ -285,6 +333,14 @@ def kl(source: Source, names: Names, cross: bool) -> Array:
     The source has two products and evidence.
     """
     product, other, evidence = source.inputs()
+    margins = kl_margins(cross, evidence)
+    if names and len(margins) > 1 and (_is_few(names, product) or _is_one_term(names, product, evidence)):
+
+        def again(*inputs: Any) -> list[list[Array]]:
+            return [[each.values for each in _both_tables(names, *inputs)]]
+
+        p, q = _both_tables(names, product, other, evidence)
+        return source.of_tables(table_kl(p, q, cross), [Posteriors.of(p, q)], again, margins)
     with options(dtype="float64"):
         mine, theirs, sums = _compared(product, other, evidence, names)
         scores = -sums.logs[1] if cross else sums.logs[0] - sums.logs[1]
@@ -298,6 +354,15 @@ def kl(source: Source, names: Names, cross: bool) -> Array:
         found = mean + (their_total if cross else their_total - log_total)
         found = _answer(mine, mine.xp.where(excluded, np.inf, found), impossible)
     return source.steep(found, partial(_excluded_mass, names, cross))
+
+
+def _both_tables(names: Names, product: Product, other: Product, evidence: Evidence) -> tuple[Factor, Factor]:
+    """The traced posteriors of two models, in the first's order of states."""
+    orders = np.ix_(*[order_in(other.domain, product.domain, name) for name in names])
+    mine = _table_of(names, product, evidence)
+    theirs = _table_of(names, other, _restated(evidence, product.domain, other.domain))
+    ordered = Factor.of(names, theirs.values[(..., *orders)], mine.declared)
+    return mine, ordered.with_logs(lambda: theirs.log_values[(..., *orders)])
 
 
 def _excluded_mass(names: Names, cross: bool, product: Product, other: Product, evidence: Evidence) -> Array:

@@ -7,7 +7,7 @@ infinitely steep, so the derivative is NaN. In a signed sum it may cancel, and t
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import compress
-from typing import Any, NamedTuple, TypeAlias, final
+from typing import Any, NamedTuple, final
 
 import jax
 import jax.numpy as jnp
@@ -16,13 +16,35 @@ import numpy as np
 from pgmjax.contraction.recurrence import unless_any
 from pgmjax.contraction.runner.sealed import replaced
 from pgmjax.contraction.semiring import nan_if_moved, nan_marker_of
-from pgmjax.core.arrays import Array, constant, is_traced
+from pgmjax.core.arrays import Array, constant, is_traced, namespace
+from pgmjax.core.matrices import with_rank
 from pgmjax.core.options import current_options, using
 from pgmjax.factors.tables.factor import Factor
 from pgmjax.inference.evidence import without_row_warnings
 
-# The signs of some entropies of one table, each with the axes that it sums out, counted from the end.
-Margins: TypeAlias = Sequence[tuple[int, tuple[int, ...]]]
+
+class Margin(NamedTuple):
+    """One term of a measure: `sign` times the mean of -ln q under the first model's posterior.
+
+    q is the posterior of the model with this number, once some axes are `summed` out, counted from the end.
+    """
+
+    sign: int
+    model: int = 0
+    summed: tuple[int, ...] = ()
+
+
+class Posteriors(NamedTuple):
+    """The first model's table, after any axes of rows; and on a first axis, where each model's is `impossible`."""
+
+    values: Array
+    impossible: Array
+
+    @classmethod
+    def of(cls, *tables: Factor) -> "Posteriors":
+        """From each model's table."""
+        xp = namespace(*[each.values for each in tables])
+        return cls(tables[0].values, xp.stack([constant(each.log_values) == -np.inf for each in tables]))
 
 
 class _Slopes(NamedTuple):
@@ -51,17 +73,20 @@ class Source:
         """
         return self._with_rule(measure, mass, _by_mass, ())
 
-    def of_table(self, measure: Array, table: Factor, again: Callable[..., Array], margins: Margins) -> Array:
-        """The same for a signed sum of a table's entropies, with every slope that is finite.
+    def of_tables(
+        self,
+        measure: Array,
+        tables: list[Posteriors],
+        again: Callable[..., list[list[Array]]],
+        margins: Sequence[Margin],
+    ) -> Array:
+        """The same for the sum of some `margins` of each of some tables, with every slope that is finite.
 
-        `again(*inputs)` gives the table's values.
+        `again(*inputs)` gives each model's values for each table. In the measure, ln 0 must stand at 0.
         """
-        if not self.may_be_zero:
-            return measure
-        more = table.values, constant(table.log_values) == -np.inf
         # Two passes that seldom run then compile as quickly as one.
         with using(current_options()._replace(careful=len(margins) > 1)):
-            return self._with_rule(measure, again, partial(_by_rates, margins, len(table.scope)), more)
+            return self._with_rule(measure, again, partial(_by_rates, margins, np.ndim(measure)), (tables,))
 
     def _with_rule(
         self, measure: Array, function: Callable[..., Array], rule: Callable[..., _Slopes], more: Any
@@ -78,14 +103,15 @@ class Source:
 
         # As a program it closes over no tracer, and so need not be differentiated until the measure is.
         with without_row_warnings():
-            program = jax.make_jaxpr(of_numbers)(moving)
+            program, shapes = jax.make_jaxpr(of_numbers, return_shape=True)(moving)
+        structure = jax.tree.structure(shapes)
 
-        def run(others: list[Array], own: list[Array]) -> Array:
-            return jax.core.eval_jaxpr(program.jaxpr, others, *own)[0]
+        def run(others: list[Array], own: list[Array]) -> Any:
+            return jax.tree.unflatten(structure, jax.core.eval_jaxpr(program.jaxpr, others, *own))
 
         def jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
             (measure, own, others, more), (moved, moves, _, more_moved) = primals, tangents
-            opening, steep, added = rule(run, others, own, *more, *more_moved[:1])
+            opening, steep, added = rule(run, others, own, *more, *more_moved)
             spoilt = nan_if_moved(
                 jnp.broadcast_to(_along(steep, _joined(moves)), measure.shape).astype(moved.dtype)
             )
@@ -129,44 +155,68 @@ def _by_mass(mass: Callable[..., Array], others: list[Array], own: list[Array]) 
 
 
 def _by_rates(
-    margins: Margins,
+    margins: Sequence[Margin],
     rank: int,
-    table: Callable[..., Array],
+    again: Callable[..., list[list[Array]]],
     others: list[Array],
     own: list[Array],
-    values: Array,
-    impossible: Array,
-    moved: Array,
+    tables: list[Posteriors],
+    moved: list[Posteriors],
 ) -> _Slopes:
-    """The rates r are found once, for all zeros at once. A zero has that slope if its own are in their proportions."""
+    """The rates r are found once, for all zeros at once. A zero has that slope if its own are in their proportions.
+
+    `rank` is the number of axes of rows.
+    """
+
+    def mass(*numbers: list[Array]) -> Array:
+        pairs = zip(tables, again(*numbers))
+        return sum(jnp.where(table.impossible[margins[0].model], new[0], 0).sum() for table, new in pairs)
+
     if len(margins) == 1:
-        return _by_mass(lambda *numbers: jnp.where(impossible, table(*numbers), 0).sum(), others, own)
-    fixed, axes = jax.tree.map(constant, (others, own)), tuple(range(-rank, 0))
+        return _by_mass(mass, others, own)
+
+    def stacked(*numbers: list[Array]) -> list[Array]:
+        return list(map(jnp.stack, again(*numbers)))
+
+    fixed = jax.tree.map(constant, (others, own))
     flat, apart = jax.vjp(_joined, fixed[1])
-    edges = (flat == 0) | (flat == 1)
+    edges, impossible = (flat == 0) | (flat == 1), [table.impossible for table in tables]
 
-    def slopes() -> tuple[Array, Array, Array]:
+    def slopes() -> tuple[Array, Array, list[Array]]:
         inward = apart(jnp.where(edges, (1 - 2 * flat) * _uneven(flat), 0))
-        rates = jnp.where(impossible, jax.jvp(partial(table, others), (own,), inward)[1], 0)
-        shape = (2, *[1] * (values.ndim - rank), *values.shape[-rank:])
-        noise = np.random.default_rng(0).uniform(-1, 1, shape).astype(values.dtype)
-        logs, infinities, bends = [], [], []
-        for sign, summed in margins:
-            closed, total = impossible.all(summed, keepdims=True), rates.sum(summed, keepdims=True)
-            total = jnp.where(closed & (total > 0), total, 1)
-            logs.append(sign * jnp.log(total))
-            infinities.append(sign * closed)
-            # A zero that changed the proportions of the rates would change these means of random numbers.
-            bends.append(
-                sign * closed[None] * (noise * constant(rates / total)[None]).sum(summed, keepdims=True)
-            )
-        weights = jnp.concatenate([jnp.stack([impossible, sum(infinities) != 0]), sum(bends)])
-        weights *= _uneven(values.sum(axes, keepdims=True))[None]
-        pull = jax.vjp(partial(table, fixed[0]), fixed[1])[1]
-        opened, infinite, *bent = abs(jax.vmap(lambda each: _joined(*pull(each)))(weights))
-        has_slope = (infinite == 0) & (jnp.maximum(*bent) <= np.finfo(values.dtype).eps ** 0.6 * opened)
-        return edges & (opened != 0), edges & (opened != 0) & ~has_slope, sum(logs)
+        rates = jax.jvp(partial(stacked, others), (own,), inward)[1]
+        logs, probes = map(list, zip(*map(partial(_probes, margins, rank), rates, impossible)))
+        pull = jax.vjp(partial(stacked, fixed[0]), fixed[1])[1]
+        opened, infinite, *bent = abs(jax.vmap(lambda each: _joined(*pull(each)))(probes))
+        has_slope = (infinite == 0) & (jnp.maximum(*bent) <= np.finfo(bent[0].dtype).eps ** 0.6 * opened)
+        return edges & (opened != 0), edges & (opened != 0) & ~has_slope, logs
 
-    nothing = edges & False, edges & False, jnp.zeros_like(values)
-    opening, steep, logs = unless_any(edges.any() & impossible.any(), nothing, slopes)
-    return _Slopes(opening, steep, -(logs * moved).sum(axes))
+    nothing = edges & False, edges & False, [jnp.zeros_like(table.values) for table in tables]
+    any_closed = jnp.stack([flags[0].any() for flags in impossible]).any()
+    opening, steep, logs = unless_any(edges.any() & any_closed, nothing, slopes)
+    added = [(each * table.values).sum(tuple(range(rank, each.ndim))) for each, table in zip(logs, moved)]
+    return _Slopes(opening, steep, -sum(added))
+
+
+def _probes(margins: Sequence[Margin], rank: int, rates: Array, impossible: Array) -> tuple[Array, Array]:
+    """The signed sum of ln r; and four weightings of each model's entries, whose derivatives say what a zero does.
+
+    They are not 0 if it makes a state possible; if it is infinitely steep; and, twice, if its rates are out of proportion.
+    """
+    rates, shape = jnp.where(impossible, rates, 0), rates.shape[1 + rank :]
+    noise = np.random.default_rng(0).uniform(-1, 1, (2, *[1] * rank, *shape)).astype(rates.dtype)
+    logs = infinities = nothing = jnp.zeros_like(rates[0])
+    bends = [jnp.stack([nothing] * 2)] * len(rates)
+    for sign, model, summed in margins:
+        closed, total = impossible[model].all(summed, keepdims=True), rates[model].sum(summed, keepdims=True)
+        total = jnp.where(closed & (total > 0), total, 1)
+        logs, infinities = logs + sign * jnp.log(total), infinities + sign * closed
+        # A zero that changed the proportions of the rates would change these means of random numbers.
+        bends[model] += (
+            sign * closed[None] * (noise * constant(rates[0] / total)[None]).sum(summed, keepdims=True)
+        )
+    first = jnp.stack([impossible[0], impossible[0] & (infinities != 0)])
+    probes = jnp.stack([jnp.concatenate([first & (at == 0), own]) for at, own in enumerate(bends)], 1)
+    return logs, probes * with_rank(
+        _uneven(logs.sum(tuple(range(rank, logs.ndim)), keepdims=True)), probes.ndim
+    )

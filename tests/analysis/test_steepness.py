@@ -19,6 +19,7 @@ decimals = np.vectorize(Decimal, otypes=[object])
 @pytest.fixture(params=[0, 64], ids=["by terms", "by table"])
 def either_way(request, monkeypatch):
     monkeypatch.setattr(information, "_FEW", request.param)
+    monkeypatch.setattr(information, "_is_one_term", lambda *_: False)
 
 
 def margin(joint, axes):
@@ -103,6 +104,7 @@ def test_a_cross_entropy_is_linear_in_the_first_model():
     )
 
 
+@pytest.mark.usefixtures("either_way")
 def test_a_weight_cancels_in_a_kl_but_not_in_a_cross_entropy():
     mine, theirs = np.array([0.25, 0.125, 0.5, 0.5, 0.5]), OTHER
     p, q = network(jnp.array(mine)), network(jnp.array(theirs))
@@ -115,6 +117,30 @@ def test_a_weight_cancels_in_a_kl_but_not_in_a_cross_entropy():
     check(lambda w: p.cross_entropy(q, likelihood={"a": w}), partial(enumerated, own=0), [1, 0, 2], [1])
 
 
+def test_infinities_cancel_through_a_variable_that_is_summed_out(monkeypatch):
+    # Only h = 1 allows a = 2, and it bears on b too. The table of a and b is made however large it is.
+    monkeypatch.setattr(information, "_FEW", 0)
+    a = np.array([[0.5, 0.5, 0], [0.25, 0.25, 0.5]])
+    bs = np.random.default_rng(0).integers(1, 8, (2, 2, 3, 1)) / 8 * [1, -1] + [0, 1]
+    p, q = (
+        pj.BayesianNetwork(
+            [pj.TableCPD("h", [], [0.5, 0.5]), pj.TableCPD("a", ["h"], a), pj.TableCPD("b", ["h", "a"], b)]
+        )
+        for b in bs
+    )
+
+    def measure(w):
+        soft = {"likelihood": {"h": w}}
+        return p.mutual_information("a", "b", **soft) + p.kl(q, variables=["a", "b"], **soft)
+
+    def enumerated(w):
+        p, q = (w[:, None, None] * decimals(a[..., None] * b) for b in bs)
+        return shared(p, [1], [2]) + cross(p, q, [1, 2]) - entropy(p, [1, 2])
+
+    check(measure, enumerated, [1, 0], [])
+
+
+@pytest.mark.usefixtures("either_way")
 def test_a_weight_that_would_allow_what_the_other_model_rules_out_is_steep():
     p, q = (pj.MarkovNetwork([pj.Factor("a", own)]) for own in ([1, 1, 1], [1, 2, 0]))
     found = jax.jit(jax.grad(lambda w: p.kl(q, likelihood={"a": w})))(np.array([1.0, 0, 0]))
