@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import numpy as np
 
-from pgmjax.analysis.steepness import Margin, Posteriors, Source, impossible_in
+from pgmjax.analysis.steepness import Margin, Posteriors, Source
 from pgmjax.contraction.contract import contract
 from pgmjax.contraction.counts import log_gradient, log_joint
 from pgmjax.contraction.network import Indices, Network, Task, volume
@@ -241,7 +241,8 @@ def _is_one_term(names: Names, product: Product, evidence: Evidence) -> bool:
 def _impossible_mass(signed: Signed, product: Product, evidence: Evidence) -> Array:
     """A zero that grows with the posterior of the impossible states of some sets, unless that cancels in their sum."""
     if _is_few(signed[0][1], product):
-        return impossible_in(_table_of(signed[0][1], product, evidence))
+        values, impossible = Posteriors.of(_table_of(signed[0][1], product, evidence))
+        return jax.numpy.where(impossible[0], values, 0).sum()
     # A state that is impossible in the last of several sets is so in the others.
     masses = []
     for _, names in signed[: max(1, len(signed) - 1)]:

@@ -126,11 +126,6 @@ class Source:
         return marked(measure, moving, list(program.consts), more)
 
 
-def impossible_in(table: Factor) -> Array:
-    """A zero that grows with a table's impossible entries."""
-    return jnp.where(constant(table.log_values) == -np.inf, table.values, 0).sum()
-
-
 def _joined(arrays: list[Array]) -> Array:
     """End to end, since work on each would be compiled for each. JAX joins none that are sharded differently."""
     whole = [jax.sharding.reshard(a, jax.P()) if any(jax.typeof(a).sharding.spec) else a for a in arrays]
@@ -201,7 +196,7 @@ def _by_rates(
 def _probes(margins: Sequence[Margin], rank: int, rates: Array, impossible: Array) -> tuple[Array, Array]:
     """The signed sum of ln r; and four weightings of each model's entries, whose derivatives say what a zero does.
 
-    They are not 0 if it makes a state possible; if it is infinitely steep; and, twice, if its rates are out of proportion.
+    They are not 0 if it makes a state possible, if it is infinitely steep, and (two) if it is out of proportion.
     """
     rates, shape = jnp.where(impossible, rates, 0), rates.shape[1 + rank :]
     noise = np.random.default_rng(0).uniform(-1, 1, (2, *[1] * rank, *shape)).astype(rates.dtype)

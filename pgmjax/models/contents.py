@@ -2,14 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
 from typing import Any, Self, final
 
 import numpy as np
 
 from pgmjax.analysis import gaussian_information
 from pgmjax.analysis.information import Signed
-from pgmjax.contraction.runner.tracing import in_float64
 from pgmjax.core.arrays import Array, is_traced
 from pgmjax.core.caching import lazy
 from pgmjax.core.errors import ModelError, counted
@@ -26,7 +24,7 @@ from pgmjax.factors.tables.factor import Table
 from pgmjax.inference.continuous.elimination import GaussianElimination
 from pgmjax.inference.continuous.joint import GaussianField, Joint, Triangle
 from pgmjax.inference.engine import Engine
-from pgmjax.inference.evidence import Variables, without_row_warnings
+from pgmjax.inference.evidence import Evidence, Variables
 from pgmjax.inference.joints import product_of
 from pgmjax.inference.planned import Contraction
 from pgmjax.inference.product import Product, Structure
@@ -162,19 +160,14 @@ class FactorModel(Model):
             )
         return self.query(self.variables)  # type: ignore[no-any-return]
 
-    def _steep(self, measure: Array, names: Names, *given: Any) -> Array:
-        source = self._source(
-            lambda model, *given: (model._contents.joint, model._evidence(*given).levelled()), given
-        )
-        return source.steep(measure, partial(gaussian_information.impossible_mass, names=names))
-
     def _entropies(self, signed: Signed, *given: Any) -> Array:
         if not isinstance(self._contents, ContinuousContents):
             return super()._entropies(signed, *given)
-        found = gaussian_information.entropies(
-            self._contents.joint, self._evidence(*given).levelled(), signed
-        )
-        return self._steep(found, signed[0][1], *given)
+
+        def read(model: Any, *given: Any) -> tuple[Joint, Evidence]:
+            return model._contents.joint, model._evidence(*given).levelled()
+
+        return gaussian_information.entropies(self._source(read, given), signed)
 
     def _kl(self, other: Any, names: Names, cross: bool, *given: Any) -> Array:
         if not isinstance(self._contents, ContinuousContents):
@@ -182,15 +175,10 @@ class FactorModel(Model):
         if not other.continuous:
             raise ModelError("a model with continuous variables can be compared only with another such")
 
-        def kl(p: Any, q: Any, mine: Any, theirs: Any) -> Array:
-            return gaussian_information.kl(p._contents.joint, q._contents.joint, mine, theirs, names)
+        def read(mine: Any, theirs: Any, *given: Any) -> tuple[Any, ...]:
+            return tuple([(model, model._evidence(*given).levelled()) for model in (mine, theirs)])
 
-        # The narrow directions of a dense covariance need more digits than float32 has.
-        found = in_float64(kl, self, other, *[model._evidence(*given).levelled() for model in (self, other)])
-        with without_row_warnings():
-            return (
-                self._entropies([(1, names)], *given) + found if cross else self._steep(found, names, *given)
-            )
+        return gaussian_information.kl(self._source(read, given, other), names, cross)
 
 
 @final

@@ -259,3 +259,25 @@ def test_a_batch_of_long_padded_chains_with_moves_that_are_ruled_out():
     found, slope = jax.jit(lambda zero: jax.jvp(measure, (zero,), (1.0,)))(0.0)
     assert_allclose(found, measure(0.0), rtol=1e-5)
     assert_allclose(slope, (measure(1e-9) - measure(0.0)) / 1e-9, rtol=2e-3, atol=1e-3)
+
+
+def test_infinities_cancel_beside_continuous_variables():
+    def mixed(table, means, std):
+        return pj.BayesianNetwork(
+            [pj.TableCPD("a", [], table), pj.LinearGaussian("y", intercept=means, std=std, discrete=["a"])]
+        )
+
+    p, q = mixed([0.5, 0.5], [0, 1], [1, 2]), mixed([0.2, 0.8], [0, 3], [1, 1])
+
+    def measures(zero):
+        own, soft = mixed([1 - zero, zero], [0, 1], [1, 2]), {"a": [1, zero]}
+        return [
+            own.entropy("y", conditional_on="a"),
+            own.cross_entropy(q),
+            p.kl(q, likelihood=soft),
+            own.kl(q),
+        ]
+
+    within = 3.5 - np.log(2)
+    expected = [np.log(2), within + np.log(2 / 4), within - np.log(4) + 3, np.nan]
+    assert_allclose(jax.jit(jax.jacfwd(measures))(0.0), expected, rtol=1e-5)
