@@ -127,7 +127,7 @@ class IntegrationProblem:
 
     def _add(self, average: Average, name: Name, found: Marginals) -> None:
         shares, index = average.shares[..., None], self.given.index
-        xp = namespace(shares, found.mean)
+        xp = namespace(shares, found._mean)
         if name in self.joint.variables.discrete:
             factor = found[name]
             numbers = xp.where(shares == 0, 0, factor.values)
@@ -135,7 +135,7 @@ class IntegrationProblem:
             average.marginals[name] = Factor.of(factor.scope, mean, factor.declared, index=index)
         else:
             at = found.continuous.index(name)
-            numbers, var = (xp.where(shares == 0, 0, each[..., at, None]) for each in (found.mean, found.var))
+            numbers, var = (xp.where(shares == 0, 0, each[..., at, None]) for each in (found._mean, found._var))
             mean = (shares * numbers).sum(-2)
             var = (shares * (var + (numbers - mean[..., None, :]) ** 2)).sum(-2)
             average.marginals[name] = Moments(mean, var)

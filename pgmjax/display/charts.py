@@ -14,6 +14,7 @@ from pgmjax.core.names import Name
 from pgmjax.display.graphs import top_states
 from pgmjax.display.networks import chosen
 from pgmjax.display.picture import AMBER, BLUE, GREY, PALE, Chart, number, panels, row_shape, some, text
+from pgmjax.factors.cpd import shown_moments
 from pgmjax.factors.tables.factor import Factor
 from pgmjax.learning.settings import Fit
 from pgmjax.models.temporal.sequences import Beliefs
@@ -71,9 +72,9 @@ def _panels(name: Name, posterior: Any) -> Iterator[_Series]:
     if isinstance(posterior, Factor):
         yield _Series(text(name), np.asarray(posterior.values), posterior.states.labels[0])
         return
-    mean, std = np.asarray(posterior.mean), np.asarray(posterior.std)
+    mean, var = map(np.asarray, shown_moments(posterior))
     for at, entry in enumerate(posterior.scope):
-        yield _Series(text(entry), mean[:, at], std=np.broadcast_to(std, mean.shape)[:, at])
+        yield _Series(text(entry), mean[:, at], std=np.broadcast_to(var**0.5, mean.shape)[:, at])
 
 
 def _bins(steps: int) -> tuple[Array, Array]:

@@ -23,7 +23,7 @@ from pgmjax.display.graphs import of_cliques, of_graph
 from pgmjax.display.networks import of_model, of_plan, of_posteriors
 from pgmjax.display.picture import Picture, extra, row_shape
 from pgmjax.display.templates import of_formulas, of_plates, of_slices, of_template_factors
-from pgmjax.factors.families.cpd import FamilyMixture
+from pgmjax.factors.cpd import MixedOverParents
 from pgmjax.factors.gaussian.forms import Spread
 from pgmjax.factors.tables.factor import Factor
 from pgmjax.inference.plan_summary import PlanSummary
@@ -169,7 +169,7 @@ _PAINTERS: list[tuple[Any, Callable[..., Picture]]] = [
     (Beliefs, of_series),
     (Mapping, of_posteriors),
     (Propagation | Compressed | Estimate, _of_estimate),
-    (Factor | Spread | FamilyMixture, _of_distribution),
+    (Factor | Spread | MixedOverParents, _of_distribution),
 ]
 _ADVICE = {
     "CRF": "Draw its model for one input: crf.given(x).",

@@ -14,6 +14,7 @@ from pgmjax.core.names import Name, as_names
 from pgmjax.display.diagram import MOST_EDGES, Diagram, Edge, arranged, check_size, escaped
 from pgmjax.display.markup import Html
 from pgmjax.display.picture import AMBER, BLUE, GREY, INK, PALE, PALE_AMBER, RED, number, percent, some, text
+from pgmjax.factors.cpd import shown_moments
 from pgmjax.factors.tables.factor import Factor
 from pgmjax.graph import active_trail
 from pgmjax.graph.graphs import disjoint_nodes
@@ -183,8 +184,8 @@ def posterior(name: Name, found: Any, soft: bool = False) -> dict[str, Any]:
         states = zip(*top_states(found.states.labels[0], np.asarray(found.values)))
         rows = [_row(label, share, AMBER if soft else BLUE) for label, share in states]
     else:
-        mean, std = np.ravel(found.mean)[0], np.sqrt(np.ravel(found.var)[0])
-        rows = [f'<tr><td colspan="3"><font point-size="11">{number(mean)} ± {std:.3g}</font></td></tr>']
+        mean, var = (np.ravel(each)[0] for each in shown_moments(found))
+        rows = [f'<tr><td colspan="3"><font point-size="11">{number(mean)} ± {var**0.5:.3g}</font></td></tr>']
     look = {"color": AMBER, "style": "rounded,filled,dashed", "penwidth": 1.6} if soft else {}
     return _card(name, rows, 3) | {"fillcolor": "white"} | look
 

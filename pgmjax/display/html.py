@@ -46,8 +46,7 @@ from pgmjax.display.picture import amount, corner, number, row_shape, some, text
 from pgmjax.factors.compact.base import CompactCPD
 from pgmjax.factors.compact.clause import Clause
 from pgmjax.factors.compact.contexts import ContextCPD
-from pgmjax.factors.cpd import ContinuousCPD
-from pgmjax.factors.families.cpd import FamilyMixture
+from pgmjax.factors.cpd import ContinuousCPD, MixedOverParents, shown_moments
 from pgmjax.factors.gaussian.canonical import CanonicalFactor
 from pgmjax.factors.gaussian.gaussian import Gaussian, Mixture
 from pgmjax.factors.gaussian.linear_gaussian import LinearGaussian
@@ -203,19 +202,20 @@ def _canonical(factor: CanonicalFactor) -> Html:
 
 
 @body.register
-def _moments(spread: Gaussian | Mixture | FamilyMixture) -> Html:
+def _moments(spread: Gaussian | Mixture | MixedOverParents) -> Html:
     if is_traced(spread):
         return note("traced")
     rows = row_shape(spread)
     first = corner(spread, ROWS, COLUMNS)
     seen = None, first.scope
-    parts: dict[str, Any] = {"mean": grid(first.mean, [seen]), "std": grid(first.std, [seen])}
+    mean, var = shown_moments(first)
+    parts: dict[str, Any] = {"mean": grid(mean, [seen]), "std": grid(var**0.5, [seen])}
     if isinstance(first, Gaussian) and not rows and len(spread.scope) > 1:
         parts["cov"] = grid(first.cov, [seen, seen])
     if not isinstance(spread, Gaussian):
         parts["weights"] = spread.weights
     whole = " x ".join([f"{size:,}" for size in (*rows, len(spread.scope))])
-    cut = np.shape(first.mean) != (*rows, len(spread.scope))
+    cut = np.shape(mean) != (*rows, len(spread.scope))
     return tag("div", labelled(parts), note(f"the first of {whole} means") if cut else Html())
 
 
@@ -458,8 +458,8 @@ def _each(posteriors: Mapping[Any, Any]) -> Html:
 
 def _summary(posterior: Any) -> Html:
     if not isinstance(posterior, Factor):
-        moments = zip(posterior.mean[:COLUMNS], posterior.std)
-        return tag("span", ", ".join([f"{number(mean)} ± {number(std)}" for mean, std in moments]))
+        moments = islice(zip(*shown_moments(posterior)), COLUMNS)
+        return tag("span", ", ".join([f"{number(mean)} ± {number(var**0.5)}" for mean, var in moments]))
     labels, shares = posterior.states.labels[0], np.asarray(posterior.values[:PARTS])
     style = "display:inline-block;min-width:6em"
     lines = [tag("div", tag("span", text(own), style=style), bar(p)) for own, p in zip(labels, shares)]

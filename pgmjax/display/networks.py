@@ -22,7 +22,7 @@ from pgmjax.display.diagram import Diagram, check_size, escaped
 from pgmjax.display.graphs import check_graph, diagram_of, find_trail, given_names, part_of
 from pgmjax.display.markup import Html
 from pgmjax.display.picture import AMBER, GREY, amount, percent, row_shape
-from pgmjax.factors.families.cpd import FamilyMixture
+from pgmjax.factors.cpd import MixedOverParents
 from pgmjax.factors.gaussian.forms import Spread
 from pgmjax.factors.tables.factor import Factor
 from pgmjax.inference.evidence import soft_evidence
@@ -135,7 +135,7 @@ def _cards(posteriors: Any, names: Any, soft: Any) -> dict[Name, dict[str, Any]]
     for name, each in found.items():
         if is_traced(each):
             raise EvidenceError("the posteriors are traced, so they have no numbers to draw")
-        if not isinstance(each, Factor | Spread | FamilyMixture | Moments):
+        if not isinstance(each, Factor | Spread | MixedOverParents | Moments):
             raise EvidenceError(
                 f"the posterior of {name} must be a distribution, not a {type(each).__name__}"
             )

@@ -14,7 +14,7 @@ import numpy as np
 
 from pgmjax.core.aliases import FilePath
 from pgmjax.core.errors import Error, listing
-from pgmjax.factors.families.cpd import FamilyMixture
+from pgmjax.factors.cpd import MixedOverParents
 from pgmjax.factors.gaussian.gaussian import Gaussian, Mixture
 from pgmjax.factors.tables.factor import Factor
 from pgmjax.io.source import replacing
@@ -182,7 +182,7 @@ def amount(count: int) -> str:
 
 def row_shape(posterior: Any) -> tuple[int, ...]:
     """The leading axes of a posterior: cases, sequences or steps."""
-    if isinstance(posterior, Mixture | FamilyMixture):
+    if isinstance(posterior, Mixture | MixedOverParents):
         return row_shape(posterior.weights)
     if isinstance(posterior, Factor):
         return tuple(np.shape(posterior.parameters)[: np.ndim(posterior.parameters) - len(posterior.scope)])
@@ -199,8 +199,8 @@ def _cut(posterior: Any, rows: tuple[Any, ...], variables: int) -> Any:
         return Factor.of(posterior.scope, posterior.parameters[rows], posterior.declared, posterior.is_log)
     if isinstance(posterior, Mixture):
         return Mixture(_cut(posterior.weights, rows, 0), _cut(posterior.components, rows, variables))
-    if isinstance(posterior, FamilyMixture):
-        return FamilyMixture(_cut(posterior.weights, rows, 0), posterior.cpd, posterior.observed[rows])
+    if isinstance(posterior, MixedOverParents):
+        return type(posterior)(_cut(posterior.weights, rows, 0), posterior.cpd, posterior.observed[rows])
     if isinstance(posterior, Gaussian):
         first = Gaussian.of(
             posterior.scope, posterior.mean[rows], posterior._spread[rows], posterior._is_root

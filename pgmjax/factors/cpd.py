@@ -475,7 +475,8 @@ class HasMoments(Module):
 
         pairs = [(name, moment) for name in self.scope for moment in ("mean", "std")]
         labels = pd.MultiIndex.from_tuples(pairs, names=["variable", "state"])
-        table = np.stack(np.broadcast_arrays(self.mean, self.std), -1)
+        mean, var = shown_moments(self)
+        table = np.stack(np.broadcast_arrays(mean, var**0.5), -1)
         if table.ndim == 2:
             return pd.Series(table.ravel(), labels)
         index, rows = labelled_rows(table.reshape(*table.shape[:-2], len(pairs)), self.index)
@@ -516,6 +517,11 @@ class MixedOverParents(HasMoments):
     def moments(self, required: bool = False) -> tuple[Array, Array]:
         """The mean and variance. Unless they are `required`, they are NaN where the CPD cannot give them."""
         raise NotImplementedError
+
+
+def shown_moments(posterior: Any) -> tuple[Array, Array]:
+    """Its mean and variance for a table or a picture. A CPD that cannot give them leaves NaN, and no error."""
+    return posterior.moments() if isinstance(posterior, MixedOverParents) else (posterior.mean, posterior.var)
 
 
 @final

@@ -1,6 +1,6 @@
 """What the verbs return, whichever engine answered."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
@@ -18,6 +18,7 @@ from pgmjax.core.module import Module
 from pgmjax.core.names import Name, Names
 from pgmjax.core.options import options
 from pgmjax.core.parameters import labelled_rows
+from pgmjax.factors.cpd import MixedOverParents, shown_moments
 from pgmjax.factors.gaussian.gaussian import Gaussian
 from pgmjax.factors.tables.factor import Factor, LazyLogs
 
@@ -40,8 +41,6 @@ class Marginals(Module, Mapping[Name, Any]):
 
     Attributes:
         continuous: The names of the continuous variables.
-        mean: Their means, on the last axis, or None if there are none.
-        var: Their variances, in the same form.
 
     Example:
         >>> found = pj.MarkovNetwork([pj.Factor("rain", [3, 1])], {"rain": ["no", "yes"]}).marginals()
@@ -52,10 +51,10 @@ class Marginals(Module, Mapping[Name, Any]):
         array([0.75, 0.25])
     """
 
-    _leaves: ClassVar[tuple[str, ...]] = "mean", "var", "_posteriors", "_packed"
+    _leaves: ClassVar[tuple[str, ...]] = "_mean", "_var", "_posteriors", "_packed"
     _static: ClassVar[tuple[str, ...]] = "_names", "continuous", "_ready", "_states"
-    mean: Array = None
-    var: Array = None
+    _mean: Array = None
+    _var: Array = None
     continuous: Names = Names()
     index: Any = None
     _names: Names
@@ -72,14 +71,22 @@ class Marginals(Module, Mapping[Name, Any]):
         names, each = Names(posteriors), tuple(posteriors.values())
         self.__dict__.update(_names=names, _ready=names, _posteriors=each)
         if others := {name: own for name, own in zip(names, each) if not isinstance(own, Factor)}:
-            means, variances = zip(*[(own.mean, own.var) for own in others.values()])
+            means, variances = zip(*map(shown_moments, others.values()))
             mean, var = (namespace(*arrays).concatenate(arrays, -1) for arrays in (means, variances))
-            self.__dict__.update(continuous=Names(others), mean=mean, var=var)
+            self.__dict__.update(continuous=Names(others), _mean=mean, _var=var)
 
     @classmethod
-    def of(cls, names: Names, ready: dict[Name, Any], index: Any, **moments: Any) -> "Marginals":
-        """From some posteriors, and for any others `continuous`, `mean` and `var`."""
-        each = tuple(ready.values())
+    def of(
+        cls,
+        names: Names,
+        ready: dict[Name, Any],
+        index: Any,
+        continuous: Iterable[Name] = (),
+        mean: Array = None,
+        var: Array = None,
+    ) -> "Marginals":
+        """From some posteriors, and the moments of all that are `continuous`."""
+        each, moments = tuple(ready.values()), {"continuous": Names(continuous), "_mean": mean, "_var": var}
         return cls._of(
             _names=names, _ready=Names(ready), _posteriors=each, _made=ready, index=index, **moments
         )
@@ -88,6 +95,25 @@ class Marginals(Module, Mapping[Name, Any]):
     def of_flat(cls, states: Domain, flat: Array, index: Any, logs: LazyLogs | None = None) -> "Marginals":
         """From all tables end to end on a last axis. No object is made for each variable."""
         return cls._of(_names=states.names, _states=states, _packed=flat, index=index, _logs=logs)
+
+    @property
+    def mean(self) -> Array:
+        """The means of the `continuous` variables, on the last axis, or None if there are none."""
+        return self._moments[0]
+
+    @property
+    def var(self) -> Array:
+        """Their variances, in the same form."""
+        return self._moments[1]
+
+    @lazy
+    def _moments(self) -> tuple[Array, Array]:
+        """Unless a CPD cannot give its own, which it then says."""
+        may_lack = is_traced(self._mean) or (has_numbers(self._mean) and np.isnan(self._mean).any())
+        for each in self._posteriors if may_lack else ():
+            if isinstance(each, MixedOverParents):
+                each.moments(required=True)
+        return self._mean, self._var
 
     @lazy
     def _made(self) -> dict[Name, Any]:
@@ -117,7 +143,7 @@ class Marginals(Module, Mapping[Name, Any]):
             return self._made[name]
         if self._states is None:
             at = slice(self._columns[name], self._columns[name] + 1)
-            return Gaussian.of(Names([name]), self.mean[..., at], self.var[..., at, None])
+            return Gaussian.of(Names([name]), self._mean[..., at], self._var[..., at, None])
         labels, end = self._states[name], int(self._ends[self._states.numbers[name]])
         at, logs = slice(end - len(labels), end), self._logs
         factor = Factor.of(Names((name,)), self._packed[..., at], (labels,), index=self.index)
@@ -159,7 +185,7 @@ class Marginals(Module, Mapping[Name, Any]):
             factor = self[name]
             return factor.states[name], np.asarray(factor.values)
         return ("mean", "std"), np.stack(
-            np.broadcast_arrays(self.mean[..., at], self.var[..., at] ** 0.5), -1
+            np.broadcast_arrays(self._mean[..., at], self._var[..., at] ** 0.5), -1
         )
 
     def to_pandas(self) -> "pd.Series | pd.DataFrame":

@@ -18,6 +18,7 @@ from pgmjax.core.labels import GAP, Domain, stateless
 from pgmjax.core.module import Module
 from pgmjax.core.names import Name, Names, as_names
 from pgmjax.core.parameters import Timeline, is_default
+from pgmjax.factors.cpd import shown_moments
 from pgmjax.factors.tables.factor import Factor
 from pgmjax.inference.evidence import NO_STATES, Weights
 from pgmjax.inference.results import Marginals, MostProbable, has_numbers
@@ -379,7 +380,8 @@ class Beliefs(Marginals):
             return own.states[name], np.asarray(own.values)
         entries = [f"{entry} " for entry in own.scope] if len(own.scope) > 1 else [""]
         labels = tuple([entry + moment for moment in ("mean", "std") for entry in entries])
-        return labels, np.concatenate(np.broadcast_arrays(own.mean, own.var**0.5), -1)
+        mean, var = shown_moments(own)
+        return labels, np.concatenate(np.broadcast_arrays(mean, var**0.5), -1)
 
     @property
     def _heading(self) -> str:

@@ -169,9 +169,18 @@ def test_a_users_family_says_what_it_lacks():
     assert_allclose(posterior.expected_statistic(), A.values @ BETA.to_mean(eta))
     assert_allclose(np.exp(posterior.log_density([0.3, 2])), [A.values @ stats.beta.pdf(0.3, *eta.T + 1), 0])
     assert model.query("s", {"s": 0.3}).mean == 0.3
-    for call, lack in (lambda: posterior.mean, "moments="), (model.most_probable, "mode="):
-        with pytest.raises(pj.Error, match=lack):
+    found, beliefs = model.marginals(), pj.HMM([1], [[1]], FamilyCPD("s", ["state"], BETA, natural=eta[:1]))
+    for call in (
+        lambda: posterior.mean,
+        lambda: found.var,
+        jax.jit(lambda: jax.tree.map(jax.numpy.sin, found).mean),
+    ):
+        with pytest.raises(pj.Error, match="moments="):
             call()
+    assert found.to_pandas()["a"].tolist() == pytest.approx([0.3, 0.7])
+    assert "mean [0.5 nan]" in repr(beliefs.smooth([0.5, np.nan]))
+    with pytest.raises(pj.Error, match="mode="):
+        model.most_probable()
     with pytest.raises(pj.Error, match="sample="):
         model.sample(1, seed=0)
     laplace = ExponentialFamily(
