@@ -2,14 +2,17 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from functools import partial
 from math import prod
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.interpreters import ad, mlir
 
 from pgmjax.contraction.runner.memory import check_result_fits
+from pgmjax.contraction.runner.sealed import Sealed, bound, sealing
 from pgmjax.contraction.tables import Segments, Tables
 from pgmjax.core import arrays
 from pgmjax.core.arrays import Array, finite, is_traced, namespace, nan_where, traced_dtype, within_runs
@@ -146,9 +149,29 @@ def _of_earlier(terms: Array, alike: list[Array]) -> Array:
 
 def _with_tangent(function: Callable[..., Array], tangent: Callable[..., Array]) -> Callable[..., Array]:
     """A function whose tangent is given, in terms of its arguments and then theirs."""
-    wrapped = jax.custom_jvp(function)
-    wrapped.defjvp(lambda primals, tangents: (wrapped(*primals), tangent(*primals, *tangents)))
-    return wrapped
+    ruled = jax.custom_jvp(function)
+
+    def kept(*arrays: Array) -> Array:
+        types = jax.make_jaxpr(function)(*arrays).out_avals
+        return bound(_KEPT, lambda _, *own: [ruled(*own)], arrays, types)[0]
+
+    ruled.defjvp(lambda primals, tangents: (kept(*primals), tangent(*primals, *tangents)))
+    return ruled
+
+
+def _kept_jvp(primals: Any, tangents: Any, *, function: Sealed, types: Any, order: int) -> Any:
+    return jax.jvp(partial(function, order), tuple(primals), tuple(map(ad.instantiate_zeros, tangents)))
+
+
+def _kept_values(*arrays: Array, function: Sealed, types: Any, order: int) -> Any:
+    return function(order, *arrays)
+
+
+# The gradient of a scan drops the `custom_jvp` rules inside it, which a second derivative needs. A primitive stays.
+_KEPT = sealing("with_tangent")
+_KEPT.def_impl(_kept_values)
+ad.primitive_jvps[_KEPT] = _kept_jvp
+mlir.register_lowering(_KEPT, mlir.lower_fun(_kept_values, multiple_results=True))
 
 
 def _joined_tangent(logs: Array, mantissa: Array, of_logs: Array, of_mantissa: Array) -> Array:
@@ -177,6 +200,8 @@ _joined = _with_tangent(lambda logs, mantissa: jnp.where(mantissa == 0, -np.inf,
 
 # A shared table is copied for each of its factors, to join others of its shape, up to this many entries.
 _COPIES = 2**16
+# A table is shifted if its greatest logarithm is farther from 0 than this.
+_OFFSET = 128
 
 
 class FactorGroup(NamedTuple):
@@ -269,8 +294,16 @@ def factor_graph(
     zeros_move = not maximised and (is_traced(weights) or bool((tables.is_traced & ~tables.is_log).any()))
     field, rest = xp.zeros((sum(sizes), rows), logs.dtype), xp.zeros(rows, logs.dtype)
     graph = FactorGraph(states, field, rest, [], zeros_move)
-    unary = list(_evidence_terms(graph, evidence, maximised))
+    unary, offset = _evidence_terms(graph, evidence, maximised)
+    rest = rest + offset
     for group in _groups(runs, logs, rows):
+        if group.shape:
+            tops = _offsets(arrays.constant(group.logs).max(0))
+            # A zero that moves has the derivative of its value, which must be scaled too.
+            group = group._replace(
+                logs=times(group.logs, -tops[None]) if zeros_move else group.logs - tops[None]
+            )
+            rest = rest + tops.sum(0) * (len(group.scopes) // len(tops))
         if len(group.shape) > 1:
             graph.groups.append(group)
         elif group.shape:
@@ -292,6 +325,11 @@ def factor_graph(
     return graph._replace(field=logs, constant=rest + tops)
 
 
+def _offsets(tops: Array) -> Array:
+    """Those of the tables' greatest logarithms that would round away what is added to them, as a mask of -1e9 does."""
+    return namespace(tops).where((abs(tops) > _OFFSET) & (abs(tops) < np.inf), tops, 0)
+
+
 def _traced_logs(tables: Tables, maximised: bool) -> Array:
     mask, entries = tables.log_mask, jnp.asarray(tables.entries)
     return jnp.where(mask, held(entries), _logs_of(jnp.where(mask, 1, entries), False, maximised))
@@ -303,14 +341,17 @@ def _logs_of(entries: Array, is_log: bool, maximised: bool) -> Array:
     return held(logs) if is_log or maximised else logs
 
 
-def _evidence_terms(graph: FactorGraph, evidence: Evidence, maximised: bool) -> Iterator[tuple[Array, Array]]:
-    """Places in the field, and their (places, rows) logarithms."""
+def _evidence_terms(
+    graph: FactorGraph, evidence: Evidence, maximised: bool
+) -> tuple[list[tuple[Array, Array]], Array]:
+    """Places in the field with their (places, rows) logarithms, and what was taken out of those in each row."""
+    terms, offset = [], 0
     xp, dtype, rows = namespace(graph.field), graph.field.dtype, evidence.codes.shape[1]
     if observed := list(evidence.hard + evidence.gappy):
         places, own = _places_of(graph.states, observed)
         codes, state = own.spread(evidence.codes), within_runs(own.lengths)
         agrees = (codes == GAP) | (codes == state.astype(np.int32)[:, None])
-        yield places, xp.where(agrees, 0, -np.inf).astype(dtype)
+        terms.append((places, xp.where(agrees, 0, -np.inf).astype(dtype)))
     # Concrete weights may be too small for the dtype of a trace, so their logarithms are taken first.
     soft = {v: each if is_traced(each) else Weights(each.logs, True) for v, each in evidence.soft.items()}
     for is_log in False, True:
@@ -319,7 +360,12 @@ def _evidence_terms(graph: FactorGraph, evidence: Evidence, maximised: bool) -> 
             entries = xp.concatenate(
                 [xp.broadcast_to(each, (len(each), rows)) for each in lines], dtype=dtype
             )
-            yield _places_of(graph.states, list(chosen))[0], _logs_of(entries, is_log, maximised)
+            places, own = _places_of(graph.states, list(chosen))
+            if is_log:
+                tops = _offsets(own.max(arrays.constant(entries)))
+                entries, offset = entries - own.spread(tops), tops.sum(0)
+            terms.append((places, _logs_of(entries, is_log, maximised)))
+    return terms, offset
 
 
 def _places_of(states: Segments, variables: list[int]) -> tuple[Array, Segments]:

@@ -135,7 +135,9 @@ class IntegrationProblem:
             average.marginals[name] = Factor.of(factor.scope, mean, factor.declared, index=index)
         else:
             at = found.continuous.index(name)
-            numbers, var = (xp.where(shares == 0, 0, each[..., at, None]) for each in (found._mean, found._var))
+            numbers, var = (
+                xp.where(shares == 0, 0, each[..., at, None]) for each in (found._mean, found._var)
+            )
             mean = (shares * numbers).sum(-2)
             var = (shares * (var + (numbers - mean[..., None, :]) ** 2)).sum(-2)
             average.marginals[name] = Moments(mean, var)

@@ -93,3 +93,37 @@ def test_log_beliefs_keep_states_that_are_too_rare_for_floats():
     found, slopes = jax.jit(lambda score: jax.jvp(logs, [score], [1.0]))(-200.0)
     assert_allclose(np.concatenate(found), expected(0, -200, -np.inf))
     assert_allclose(np.concatenate(slopes), expected(0, 1, 0))
+
+
+@pytest.mark.slow
+def test_second_derivatives_of_fixed_sweeps_are_right_at_zeros():
+    def model(x):
+        return pj.MarkovNetwork([pj.Factor([0, 1], x.reshape(2, 2)), pj.Factor([1, 2], [[1, 2], [3, 1]])])
+
+    def exact(x):
+        return (x[::2].sum() + 3 * x[1::2].sum()) / (3 * x[::2].sum() + 4 * x[1::2].sum())
+
+    point = np.array([0, 1, 0, 2], np.float32)
+    found = jax.jit(jax.hessian(lambda x: belief_propagation(model(x), sweeps=2).marginals[2].values[0]))(
+        point
+    )
+    assert_allclose(found, jax.hessian(exact)(point), atol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_factor_that_is_all_masked_rounds_nothing_away():
+    def beliefs(mask):
+        factors = [
+            pj.Factor("a", [1, 3]),
+            pj.Factor("a", log_values=mask + jnp.zeros(2)),
+            pj.Factor(
+                ["a", "b", "c"], log_values=jnp.array([0, -np.inf, -np.inf, 0] * 2).reshape(2, 2, 2) + mask
+            ),
+            pj.Factor("b", [1, 4]),
+        ]
+        found = belief_propagation(pj.MarkovNetwork(factors), log_likelihood={"b": mask + jnp.zeros(2)})
+        return found.marginals.stacked[:, 1], found.log_partition
+
+    found, log_z = jax.jit(beliefs)(-1e9)
+    assert_allclose(found, [0.75, 0.8, 0.8], rtol=1e-5)
+    assert_allclose(log_z, -3e9)
