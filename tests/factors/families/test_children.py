@@ -92,16 +92,16 @@ def test_under_jit_and_grad():
     shares = FamilyCPD("s", ["a"], BETA, natural=[[1, 2], [0.5, -0.5]])
     model = pj.BayesianNetwork([A, waits, shares, FamilyCPD("n", [], Geometric(), p=0.3)])
     frame = FRAME[["x", "n"]].assign(s=[np.nan, 0.4, 0.9, np.nan])
-    cases = model.encode(frame)
+    cases, known = model.encode(frame), ["x", "n"]
 
     def answers(model, cases):
         slopes = jax.grad(lambda model: model.log_prob(cases).sum())(model)
-        return model.log_prob(cases), model.marginals(cases).mean, ravel_pytree(slopes)[0]
+        return model.log_prob(cases), model.marginals(cases, variables=known).mean, ravel_pytree(slopes)[0]
 
     log_prob, mean, slopes = jax.jit(answers)(model, cases)
     assert log_prob.dtype == np.float32
     assert_allclose(log_prob, model.log_prob(frame), atol=1e-5)
-    assert_allclose(mean, model.marginals(frame).mean, rtol=1e-5)
+    assert_allclose(mean, model.marginals(frame, variables=known).mean, rtol=1e-5)
     with jax.enable_x64():
         flat, rebuilt = ravel_pytree(model)
         moved = [[rebuilt(np.asarray(flat) + h * step) for h in (1e-6, -1e-6)] for step in np.eye(len(flat))]
