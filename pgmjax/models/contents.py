@@ -258,7 +258,7 @@ class _Factors(Sequence[Table | CompactCPD]):
             return [self[each] for each in number]
         block, row = self._product.structure.factor_at(number)
         form, leaf, _ = self._product.blocks[block]
-        factor = self._product.blocks[block].factor(row, self._product.domain)
+        factor = self._product.blocks[block].factor(row, self._product.domain, self._product.checked)
         if self._keeps_leaves and not (form.stacked or form.compact):
             factor.__dict__["parameters"] = leaf
         return factor

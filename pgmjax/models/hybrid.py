@@ -97,7 +97,7 @@ class HybridContents(ContinuousContents):
         product = self.joint.product
         assert product is not None
         block, row = product.structure.factor_at(product.structure.owners[states.number(name)])
-        return product.blocks[block].factor(row, states)
+        return product.blocks[block].factor(row, states, product.checked)
 
     def parameter_count(self, children: Iterable[Name]) -> int:
         """How many parameters are free in the CPDs of these children."""

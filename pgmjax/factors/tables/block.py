@@ -176,8 +176,8 @@ class Block(NamedTuple):
     parameters: Array
     fits_float32: bool
 
-    def factor(self, row: int, domain: Domain) -> "Table | CompactCPD":
-        """One of the factors, with the model's labels."""
+    def factor(self, row: int, domain: Domain, checked: bool = False) -> "Table | CompactCPD":
+        """One of the factors, with the model's labels. It is `checked` if the model has seen these very numbers."""
         if self.form.compact:
             return self.parameters  # type: ignore[no-any-return]
         numbers = self.form.indices[row].tolist()
@@ -187,6 +187,7 @@ class Block(NamedTuple):
             tuple([domain.labels[i] for i in numbers]),
             self.form.is_log,
             self.fits_float32,
+            checked=checked,
         )
 
 
