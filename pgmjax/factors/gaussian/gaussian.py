@@ -432,9 +432,11 @@ class Mixture(Spread):
         components: The Gaussians, whose leading axes are those of `weights.values`.
     """
 
-    _leaves, _static = ("weights", "components"), ()
+    _leaves, _static = ("weights", "components", "_matched"), ()
     weights: Factor
     components: Gaussian
+    # Its mean and covariance, if a trace has room for those but not for the components of every row.
+    _matched: Gaussian | None = None
 
     def __init__(self, weights: Factor, components: Gaussian) -> None:
         self.__dict__.update(weights=weights, components=components)
@@ -447,11 +449,15 @@ class Mixture(Spread):
     @property
     def mean(self) -> Array:
         """The exact mean."""
+        if self._matched is not None:
+            return self._matched.mean
         return self._centre().reshape(*self._rows, len(self.scope))
 
     @property
     def cov(self) -> Array:
         """The exact covariance, which includes the spread of the components' means."""
+        if self._matched is not None:
+            return self._matched.cov
         apart = self.components.mean - self._centre()
         cov = self._average(self.components.cov + apart[..., None] * apart[..., None, :], 2)
         return cov.reshape(*self._rows, *cov.shape[-2:])
@@ -468,7 +474,8 @@ class Mixture(Spread):
         Returns:
             Their `Mixture`, with the same weights.
         """
-        return Mixture(self.weights, self.components.marginal(variables))
+        matched = None if self._matched is None else self._matched.marginal(variables)
+        return self._with(components=self.components.marginal(variables), _matched=matched)
 
     def log_density(self, x: TableLike) -> Array:
         """The logarithm of the density of the continuous variables.

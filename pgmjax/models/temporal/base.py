@@ -1,7 +1,7 @@
 """The verbs that every temporal model answers, written once over its engine."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from inspect import signature
 from typing import Any, Self, Unpack
@@ -198,7 +198,16 @@ class TemporalModel(Module, ABC):
             >>> hmm.forecast([0, 1], steps=2)["state"][1].round(3)
             array([0.541, 0.462])
         """
-        steps, belief = check_steps(steps), observations if isinstance(observations, Belief) else None
+        return self._forecast(observations, check_steps(steps), extras)
+
+    def _forecast(
+        self,
+        observations: Any,
+        steps: int,
+        extras: Any,
+        mend: Callable[[Inferred], Inferred] = lambda own: own,
+    ) -> Beliefs:
+        belief = observations if isinstance(observations, Belief) else None
         if belief is None:
             batch = self._evidence(observations, extras)
         else:
@@ -218,7 +227,7 @@ class TemporalModel(Module, ABC):
         found, past = batch.inferred(ahead), batch.outline
         timeline = self._beyond_the_end(past, steps, False)
         shape = Sequences.outline(np.full(past.count, steps)).replace(batched=past.batched, timeline=timeline)
-        return self._beliefs(found, batch._replace(outline=shape))
+        return self._beliefs(mend(found), batch._replace(outline=shape))
 
     @documented(TEMPORAL_TEXTS)
     def update(

@@ -397,7 +397,10 @@ class DBN(TemporalModel):
             past = batch.outline
             # A continuous parent is hidden in the future, but need not be taken for hidden in the past.
             apart = past.steps and past.lengths is None and self._has_hidden(past.extended(1))
-            observations = self._advanced(None, past) if apart and not self._needs_filters(past) else batch
+            apart = apart and not self._needs_filters(past)
+            if apart and isinstance(engine := self._engine(past), RawGaps):
+                return engine.forecast(past, check_steps(steps))
+            observations = self._advanced(None, past) if apart else batch
         return super().forecast(observations, steps, **extras)
 
     @documented(TEMPORAL_FIT_TEXTS)

@@ -14,42 +14,50 @@ import numpy as np
 
 from pgmjax.contraction.recurrence import any_in_batch
 from pgmjax.contraction.runner.tracing import concretely, for_host
-from pgmjax.core.arrays import Array, constant, marked_where, namespace
+from pgmjax.core.arrays import Array, constant, marked_where, namespace, uniform
 from pgmjax.core.labels import GAP
 from pgmjax.core.matrices import with_rank
 from pgmjax.core.names import Names
 from pgmjax.core.options import Options
+from pgmjax.factors.gaussian.gaussian import Gaussian, Mixture
 from pgmjax.inference.engine import StateArrays
 from pgmjax.inference.plan_summary import PlanSummary
 from pgmjax.models.temporal.discrete import SliceEngine
-from pgmjax.models.temporal.engine import SequenceEngine
+from pgmjax.models.temporal.engine import SequenceEngine, after_choices
 from pgmjax.models.temporal.gaussian_dbn import lowered, nonlinear
 from pgmjax.models.temporal.information import ChainRule
-from pgmjax.models.temporal.sequences import Belief, Inferred, Sequences, Shaper
+from pgmjax.models.temporal.sequences import Belief, Beliefs, Inferred, Sequences, Shaper
 from pgmjax.models.temporal.template import plain
 
 
 class _Ask(NamedTuple):
-    """An engine's method, and for `filter` or `smooth` the discrete variables whose posterior is wanted."""
+    """An engine's method, and for `filter` or `smooth` the variables whose posterior is wanted."""
 
     method: str
     names: Names = Names()
     in_logs: bool = False
+    # How many draws to make, or how many steps to forecast.
+    number: int = 0
 
-    def of(self, engine: SequenceEngine, sequences: Sequences) -> list[Array]:
-        """The answer, as arrays whose first axis is the sequences."""
+    def of(self, engine: SequenceEngine, sequences: Sequences, noise: Array) -> list[Array]:
+        """The answer, as arrays whose first axis is the sequences. The `noise` seeds any draws."""
         if self.method == "log_prob":
             return [engine.log_prob(sequences)]
         if self.method == "best":
             best = engine.best(sequences, self.names)
             return [best.log_total, best.log_prob, best.codes.T]
-        found: Any = engine.smooth(sequences) if self.method == "smooth" else engine.filter(sequences, None)
-        return [(found.in_logs if self.in_logs else found.posterior)(self.names, lambda own: own).parameters]
+        if self.method == "draw":
+            drawn: Any = engine.draw(sequences, self.number, int.from_bytes(noise.tobytes()))
+            return [drawn.log_total, drawn.codes.T, drawn.values.T]
+        longer, start = sequences.extended(self.number), sequences.steps if self.method == "forecast" else 0
+        found: Any = engine.smooth(longer) if self.method == "smooth" else engine.filter(longer, None)
+        made = (found.in_logs if self.in_logs else found.posterior)(self.names, lambda own: own[:, start:])
+        return [made.mean, made.cov] if isinstance(made, Gaussian | Mixture) else [made.parameters]
 
 
 @final
 class RawGaps(SequenceEngine):
-    """What has a shape that depends on the gaps, as a continuous variable's mixture does, is NaN if there are any."""
+    """What has a shape that depends on the gaps, as a mixture's components do, is NaN if there are any."""
 
     def __init__(self, model: Any, belief: Belief | None) -> None:
         self.model, self.template = model, model._template
@@ -67,9 +75,11 @@ class RawGaps(SequenceEngine):
     def _mender(self, sequences: Sequences, gappy: Array) -> Callable[..., list[Array]]:
         """From a question and what was found of it, the same with the `gappy` sequences put right."""
         if not self.has_host:
-            return lambda _, *found: [_marked(gappy, each) for each in found]
+            return lambda _, *found, noise=None: [_marked(gappy, each) for each in found]
         settings = for_host()
-        return lambda ask, *found: _mended(ask, settings, found, self.model, sequences, gappy)
+        return lambda ask, *found, noise=None: _mended(
+            ask, settings, found, self.model, sequences, gappy, noise
+        )
 
     def log_prob(self, sequences: Sequences) -> Array:
         filled, gappy = self._filled(sequences)
@@ -81,26 +91,51 @@ class RawGaps(SequenceEngine):
         found = self.fast.best(filled, asked)
         arrays = found.log_total, found.log_prob, found.codes.T.astype(found.log_total.dtype)
         total, log_prob, codes = self._mender(sequences, gappy)(_Ask("best", asked), *arrays)
-        codes = jnp.where(codes == codes, codes, GAP).astype(found.codes.dtype)
-        return found._replace(log_total=total, log_prob=log_prob, codes=codes.T)
+        return found._replace(log_total=total, log_prob=log_prob, codes=_as_codes(codes))
+
+    def draw(self, sequences: Sequences, draws: int, seed: Any) -> StateArrays:
+        filled, gappy = self._filled(sequences)
+        found: Any = self.fast.draw(filled, draws, seed)
+        arrays = found.log_total, found.codes.T.astype(found.log_total.dtype), found.values.T
+        mend, noise = self._mender(sequences, gappy), uniform(seed, (4,), np.float32)
+        total, codes, values = map(constant, mend(_Ask("draw", number=draws), *arrays, noise=noise))
+        values = after_choices(values.T, sequences, self.model, self.model)
+        return found._replace(log_total=total, codes=_as_codes(codes), values=values)  # type: ignore[no-any-return]
 
     def filter(self, sequences: Sequences, belief: Belief | None) -> Inferred:
         filled, gappy = self._filled(sequences)
-        found = self._inferred("filter", self.fast.filter(filled, belief), sequences, gappy)
+        found = self._inferred(_Ask("filter"), sequences, gappy, self.fast.filter(filled, belief))
         hidden, last = found.state
         return found._replace(state=(hidden._replace(logs=_marked(gappy, hidden.logs)), last))
 
     def smooth(self, sequences: Sequences) -> Inferred:
         filled, gappy = self._filled(sequences)
-        return self._inferred("smooth", self.fast.smooth(filled), sequences, gappy)
+        return self._inferred(_Ask("smooth"), sequences, gappy, self.fast.smooth(filled))
 
-    def _inferred(self, method: str, found: Inferred, sequences: Sequences, gappy: Array) -> Inferred:
+    def forecast(self, sequences: Sequences, steps: int) -> Beliefs:
+        """The steps after sequences of one length."""
+        filled, gappy = self._filled(sequences)
+        parents = self.model._continuous_parents
+        others = Names(
+            [name for name in sequences.states.names + sequences.continuous if name not in parents]
+        )
+        mend = partial(self._inferred, _Ask("forecast", number=steps), sequences, gappy)
+        belief = self.model._advanced(None, filled.replace(gaps=others))
+        return self.model._forecast(belief, steps, {}, mend)  # type: ignore[no-any-return]
+
+    def _inferred(self, ask: _Ask, sequences: Sequences, gappy: Array, found: Inferred) -> Inferred:
         mend = self._mender(sequences, gappy)
 
         def posterior(make: Any, in_logs: bool, names: Names, shaped: Shaper) -> Any:
+            own = ask._replace(names=names, in_logs=in_logs)
             if all(plain(name) in self.template.states for name in names):
-                return make(names, lambda array: shaped(mend(_Ask(method, names, in_logs), array)[0]))
-            return make(names, lambda array: shaped(_marked(gappy, array)))
+                return make(names, lambda array: shaped(mend(own, array)[0]))
+            made = make(names, lambda array: shaped(_marked(gappy, array)))
+            if not (self.has_host and isinstance(made, Mixture)):
+                return made
+            whole = make(names, lambda array: array)
+            mean, cov = map(shaped, mend(own, whole.mean, whole.cov))
+            return made._with(_matched=Gaussian.of(made.scope, mean, cov))
 
         return found._replace(
             log_prob=mend(_Ask("log_prob"), found.log_prob)[0],
@@ -111,14 +146,15 @@ class RawGaps(SequenceEngine):
     def k_best(self, sequences: Sequences, asked: Names, k: int) -> StateArrays:
         return self.fast.k_best(sequences, asked, k)
 
-    def draw(self, sequences: Sequences, draws: int, seed: Any) -> StateArrays:
-        return self.fast.draw(sequences, draws, seed)
-
     def chain_rule(self, sequences: Sequences, asked: Names) -> ChainRule:
         return self.fast.chain_rule(sequences, asked)
 
     def plan(self, sequences: Sequences, asked: Names) -> PlanSummary:
         return self.fast.plan(sequences, asked)
+
+
+def _as_codes(numbers: Array) -> Array:
+    return jnp.where(numbers == numbers, numbers, GAP).astype(np.int32).T
 
 
 def _by_sequence(flags: Array, like: Array) -> Array:
@@ -131,10 +167,14 @@ def _marked(gappy: Array, array: Array) -> Array:
 
 
 @partial(jax.jit, static_argnums=(0, 1))
-def _mended(ask: _Ask, settings: Options, found: Any, model: Any, sequences: Sequences, gappy: Array) -> Any:
+def _mended(
+    ask: _Ask, settings: Options, found: Any, model: Any, sequences: Sequences, gappy: Array, noise: Array
+) -> Any:
     def redo() -> list[Array]:
         answer = partial(_answer, ask, [each.shape for each in found])
-        exact = concretely(answer, found, settings, model, sequences, ~jnp.isnan(sequences.values), gappy)
+        exact = concretely(
+            answer, found, settings, model, sequences, ~jnp.isnan(sequences.values), gappy, noise
+        )
         return [jnp.where(_by_sequence(gappy, old), new, old) for new, old in zip(exact, found)]
 
     exact = jax.lax.cond(any_in_batch(gappy), redo, lambda: list(found))
@@ -143,7 +183,7 @@ def _mended(ask: _Ask, settings: Options, found: Any, model: Any, sequences: Seq
 
 
 def _answer(
-    ask: _Ask, shapes: Any, model: Any, sequences: Sequences, seen: Array, gappy: Array
+    ask: _Ask, shapes: Any, model: Any, sequences: Sequences, seen: Array, gappy: Array, noise: Array
 ) -> list[Array]:
     """On the host, where only what is being differentiated is traced. The other sequences get any numbers."""
     if not gappy.any():
@@ -152,5 +192,5 @@ def _answer(
     own = sequences.stepwise(lambda array, _: array[gappy], lengths=lengths, extras={"seen": seen[gappy]})
     own = own.replace(codes=np.maximum(own.codes, GAP))
     own = own.replace(gaps=own.replace(values=np.where(seen[gappy], 0, np.nan)).gaps)
-    found, places = ask.of(lowered(model._template), own), np.maximum(gappy.cumsum() - 1, 0)
+    found, places = ask.of(lowered(model._template), own, noise), np.maximum(gappy.cumsum() - 1, 0)
     return [namespace(each).asarray(each, float)[places].reshape(shape) for each, shape in zip(found, shapes)]

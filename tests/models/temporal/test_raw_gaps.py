@@ -56,7 +56,7 @@ def test_a_second_derivative():
 
 
 @slow
-def test_discrete_posteriors_and_paths():
+def test_posteriors_and_paths():
     model, lengths = autoregressive(), np.array([25, 30, 30])
 
     def answers(y, z, lengths):
@@ -65,14 +65,30 @@ def test_discrete_posteriors_and_paths():
         tables = [
             [own["s"].values, own["s"].log_values, own[[pj.previous("s"), "s"]].values] for own in found
         ]
-        return jax.tree.leaves([tables, found[1].log_prob, path.cases.codes]), found[1]["z"].mean
+        moments = [found[0]["y"].mean, found[1]["y"].var, found[1]["z"].mean]
+        return jax.tree.leaves([tables, found[1].log_prob, path.cases.codes, moments]), found[1]["z"].cdf(0)
 
-    (found, means), (expected, true_means) = jax.jit(answers)(Y, Z, lengths), answers(Y, Z, lengths)
+    (found, below), (expected, truly_below) = jax.jit(answers)(Y, Z, lengths), answers(Y, Z, lengths)
     for ours, theirs in zip(found, expected, strict=True):
         assert_allclose(ours, theirs, rtol=1e-4, atol=1e-5)
     # A mixture has as many components as the gaps give it, so a trace has no room for it.
-    assert np.isnan(means[::2]).all()
-    assert_allclose(means[1], true_means[1], atol=1e-5)
+    assert np.isnan(below[::2]).all()
+    assert_allclose(below[1], truly_below[1], atol=1e-5)
+
+
+@slow
+def test_forecasts_and_draws():
+    model, y = autoregressive(), Y[:2]
+    ahead, drawn = jax.jit(lambda y: (model.forecast({"y": y}, 2), model.sample(4000, {"y": y}, seed=0)))(y)
+    for row in range(2):
+        network, given = unrolled(np.append(y[row], [np.nan] * 2), [])
+        for name, field in ("y", "mean"), ("z", "var"), ("s", "values"):
+            expected = getattr(network.query((name, 31), given), field)
+            assert_allclose(getattr(ahead[name], field)[row, 1], expected, rtol=1e-4)
+        gap, mode = network.query(("y", 11), given), network.query(("s", 11), given)
+        assert_allclose(np.mean(drawn.values[row, :, 11, 0]), gap.mean, atol=0.06)
+        assert_allclose(np.var(drawn.values[row, :, 11, 0]), gap.var, rtol=0.1, atol=1e-9)
+        assert_allclose(np.mean(drawn.codes[row, :, 11, 0]), mode[1], atol=0.03)
 
 
 @slow
