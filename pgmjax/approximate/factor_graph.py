@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.interpreters import ad, mlir
 
 from pgmjax.contraction.runner.memory import check_result_fits
-from pgmjax.contraction.runner.sealed import Sealed, bound, sealing
+from pgmjax.contraction.runner.sealed import keeping_rules
 from pgmjax.contraction.tables import Segments, Tables
 from pgmjax.core import arrays
 from pgmjax.core.arrays import Array, finite, is_traced, namespace, nan_where, traced_dtype, within_runs
@@ -149,29 +148,9 @@ def _of_earlier(terms: Array, alike: list[Array]) -> Array:
 
 def _with_tangent(function: Callable[..., Array], tangent: Callable[..., Array]) -> Callable[..., Array]:
     """A function whose tangent is given, in terms of its arguments and then theirs."""
-    ruled = jax.custom_jvp(function)
-
-    def kept(*arrays: Array) -> Array:
-        types = jax.make_jaxpr(function)(*arrays).out_avals
-        return bound(_KEPT, lambda _, *own: [ruled(*own)], arrays, types)[0]
-
-    ruled.defjvp(lambda primals, tangents: (kept(*primals), tangent(*primals, *tangents)))
-    return ruled
-
-
-def _kept_jvp(primals: Any, tangents: Any, *, function: Sealed, types: Any, order: int) -> Any:
-    return jax.jvp(partial(function, order), tuple(primals), tuple(map(ad.instantiate_zeros, tangents)))
-
-
-def _kept_values(*arrays: Array, function: Sealed, types: Any, order: int) -> Any:
-    return function(order, *arrays)
-
-
-# The gradient of a scan drops the `custom_jvp` rules inside it, which a second derivative needs. A primitive stays.
-_KEPT = sealing("with_tangent")
-_KEPT.def_impl(_kept_values)
-ad.primitive_jvps[_KEPT] = _kept_jvp
-mlir.register_lowering(_KEPT, mlir.lower_fun(_kept_values, multiple_results=True))
+    wrapped = partial(keeping_rules, ruled := jax.custom_jvp(function))
+    ruled.defjvp(lambda primals, tangents: (wrapped(*primals), tangent(*primals, *tangents)))
+    return wrapped
 
 
 def _joined_tangent(logs: Array, mantissa: Array, of_logs: Array, of_mantissa: Array) -> Array:

@@ -31,6 +31,7 @@ from pgmjax.approximate.factor_graph import (
 from pgmjax.approximate.parity import is_check, odds_from_checks, sent_by_checks
 from pgmjax.contraction.runner.memory import check_result_fits
 from pgmjax.contraction.runner.run import Axes, Cost, call
+from pgmjax.contraction.runner.sealed import keeping_rules
 from pgmjax.contraction.runner.tiles import map_axes
 from pgmjax.contraction.runner.tracing import by_rows
 from pgmjax.contraction.semiring import Logs, MaxPlus, Semiring, Values
@@ -612,7 +613,7 @@ def _derivative(rules: _Rules, primals: Any, tangents: Any) -> tuple[_State, _St
     stop soon, while their derivatives still have far to travel.
     """
     (wiring, schedule), algebras = primals, rules.algebras
-    state: _State = _at_fixed_point(rules, wiring, schedule)
+    state: _State = keeping_rules(partial(_at_fixed_point, rules), wiring, schedule)
     _, direct = jax.jvp(lambda moved: sweep(algebras, moved, state.messages), (wiring,), tangents[:1])
     _, passed_on = jax.linearize(partial(sweep, algebras, wiring), state.messages)
     solve = partial(_solved, schedule, state)

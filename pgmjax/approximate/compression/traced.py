@@ -17,6 +17,7 @@ from jax.interpreters import ad, batching, mlir
 
 from pgmjax.approximate.compression.kernel import Compressing, Reduced
 from pgmjax.contraction.runner.run import run
+from pgmjax.contraction.runner.sealed import keeping_rules
 from pgmjax.contraction.runner.tracing import on_host
 from pgmjax.core.arrays import Array
 from pgmjax.core.options import Options, using
@@ -54,7 +55,7 @@ def compressed(job: CompressionJob, logs: Array) -> list[Array]:
 @compressed.defjvp
 def _with_tangents(job: CompressionJob, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Any, Any]:
     (logs,), (moved,) = primals, tangents
-    _, errors, gradient = found = compressed(job, logs)
+    _, errors, gradient = found = keeping_rules(partial(compressed, job), logs)
     return found, [(gradient * moved).sum(0), jnp.zeros_like(errors), _CURVATURE.bind(logs, moved, job=job)]
 
 

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching
+from jax.interpreters import ad, batching, mlir
 
 from pgmjax.contraction.runner.devices import in_precision
 from pgmjax.core.arrays import Array, is_traced
@@ -101,3 +101,37 @@ def _batched(
 
     found = bound(primitive, mapped, operands, order=order)
     return found, [0] * len(found)
+
+
+# --- The gradient of a scan drops the `custom_jvp` rules inside it, which a second derivative needs. A primitive stays.
+
+
+def keeping_rules(function: Callable[..., Any], *arguments: Any) -> Any:
+    """`function(*arguments)`, for a derivative rule to call its own `custom_jvp`. It must close over no tracer."""
+    function, traced = of_traced(function, arguments)
+    if not traced:
+        return function()
+    program, shapes = jax.make_jaxpr(function, return_shape=True)(*(traced := varying_alike(traced)))
+    found = bound(
+        _KEPT,
+        lambda _, *own: jax.core.eval_jaxpr(program.jaxpr, program.consts, *own),
+        traced,
+        program.out_avals,
+    )
+    return jax.tree.unflatten(jax.tree.structure(shapes), found)
+
+
+def _opened(*arrays: Array, function: Sealed, types: Any, order: int) -> Any:
+    return function(order, *arrays)
+
+
+def _opened_jvp(primals: Any, tangents: Any, *, function: Sealed, types: Any, order: int) -> Any:
+    moving = [type(tangent) is not ad.Zero for tangent in tangents]
+    own = _of_some(function, order, primals, moving)
+    return jax.jvp(own, tuple(compress(primals, moving)), tuple(compress(tangents, moving)))
+
+
+_KEPT = sealing("keeping_rules")
+_KEPT.def_impl(_opened)
+ad.primitive_jvps[_KEPT] = _opened_jvp
+mlir.register_lowering(_KEPT, mlir.lower_fun(_opened, multiple_results=True))
