@@ -127,3 +127,22 @@ def test_a_factor_that_is_all_masked_rounds_nothing_away():
     found, log_z = jax.jit(beliefs)(-1e9)
     assert_allclose(found, [0.75, 0.8, 0.8], rtol=1e-5)
     assert_allclose(log_z, -3e9)
+
+
+def _by_lds(x):
+    fixed = {"initial_mean": 0, "initial_cov": 1, "transition": 0.5, "emission": 1, "emission_cov": 1}
+    return pj.LDS(transition_cov=x, **fixed).log_prob([1.0, 2])
+
+
+def _by_propagation(x):
+    return belief_propagation(pj.IsingGrid(np.array([[0.0, 0, 1]]) * (x - 0.5), x)).marginals[0].values[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("function", [_by_lds, _by_propagation])
+def test_a_second_derivative_through_a_scan_keeps_our_rules(function):
+    def scanned(x):
+        return jax.lax.scan(lambda _, scale: (None, function(scale * x)), None, jnp.ones(2))[1].mean()
+
+    expected = (function(0.501) - 2 * function(0.5) + function(0.499)) / 1e-6
+    assert_allclose(jax.jit(jax.hessian(scanned))(0.5), expected, rtol=1e-3)

@@ -10,6 +10,7 @@ import numpy as np
 from pgmjax.contraction import recurrence
 from pgmjax.contraction.kalman.derivatives import linear_scan
 from pgmjax.contraction.kalman.matrices import both_ways, congruent, inverted, times, triangular
+from pgmjax.contraction.runner.sealed import keeping_rules
 from pgmjax.core.arrays import Array, constant, namespace
 from pgmjax.core.matrices import LOG_2PI, SINGULAR, diagonal, identity_like, product
 
@@ -242,8 +243,8 @@ def gains(
     tables, rows = steady_state_scan(step, finish, start, repeats)
     found = Gains(*[table[rows] for table in tables[4:]])
     if xp is not np:
-        found = _differentiable(
-            found, [table[kinds] for table in system[:4]], jnp.broadcast_to(cov, start.shape)
+        found = keeping_rules(
+            _differentiable, found, [table[kinds] for table in system[:4]], jnp.broadcast_to(cov, start.shape)
         )
     return found, Rotations._make([*tables[:4], rows])
 
@@ -255,7 +256,7 @@ def _differentiable(found: Gains, matrices: list[Array], start: Array) -> Gains:
 
 @_differentiable.defjvp
 def _(primals: Any, tangents: Any) -> tuple[Gains, Gains]:
-    found, ((a, _, h, _), start) = _differentiable(*primals), primals[1:]
+    found, ((a, _, h, _), start) = keeping_rules(_differentiable, *primals), primals[1:]
     (da, dq, dh, dr), d_start = tangents[1:]
     cov, whitener, gain, _ = found
     full = product(gain, whitener)

@@ -31,6 +31,7 @@ from pgmjax.contraction.kalman.matrices import both_ways, congruent, times, tria
 from pgmjax.contraction.recurrence import execute, unless_any
 from pgmjax.contraction.runner.memory import check_result_fits
 from pgmjax.contraction.runner.run import Axes
+from pgmjax.contraction.runner.sealed import keeping_rules
 from pgmjax.contraction.runner.tracing import in_float64
 from pgmjax.core.arrays import Array, constant, is_traced, namespace, traced_dtype, unshared, zeros_mapped_as
 from pgmjax.core.matrices import identity_like, product
@@ -426,7 +427,11 @@ def _plain_covs(cov: Array, closed: Array, loading: Array, live: Array) -> Array
 
 def _with_derivative_of(function: Callable[..., Array], value: Array, *arguments: Array) -> Array:
     """A value that `function(*arguments)` would give too, with that function's derivatives."""
-    return value if namespace(value) is np else _standing_for(function, value, *arguments)
+    return (
+        value
+        if namespace(value) is np
+        else keeping_rules(partial(_standing_for, function), value, *arguments)
+    )
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -436,7 +441,7 @@ def _standing_for(function: Callable[..., Array], value: Array, *arguments: Arra
 
 @_standing_for.defjvp
 def _(function: Callable[..., Array], primals: Any, tangents: Any) -> tuple[Array, Array]:
-    return _standing_for(function, *primals), jax.jvp(function, primals[1:], tangents[1:])[1]
+    return _with_derivative_of(function, *primals), jax.jvp(function, primals[1:], tangents[1:])[1]
 
 
 def _linear_standing_for(

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from scipy.linalg import solve_triangular
 
+from pgmjax.contraction.runner.sealed import keeping_rules
 from pgmjax.core.arrays import Array, is_traced, namespace, nan_unless, nan_where, while_loop
 from pgmjax.core.matrices import apply, cholesky, identity_like, inverse_triangle, product
 from pgmjax.factors.tables.features import Sparse
@@ -54,7 +55,7 @@ _traced = jax.custom_jvp(_solved, nondiff_argnums=(0,))
 
 @_traced.defjvp
 def _implicit(family: "Family", means: tuple[Array], changes: tuple[Array]) -> tuple[Array, Array]:
-    eta = _traced(family, *means)
+    eta = keeping_rules(partial(_traced, family), *means)
     return eta, _embed(family, apply(_inverse_information(family, eta), _restrict(family, changes[0])))
 
 
