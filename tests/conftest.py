@@ -6,12 +6,15 @@ import jax
 import pytest
 
 import pgmjax as pj
+from pgmjax.contraction import exact
 
 # The library must never rely on silent broadcasting between ranks.
 jax.config.update("jax_numpy_rank_promotion", "raise")
 # Most of the suite's time is compiling. Workers share what they compile, and so do later runs.
 jax.config.update("jax_compilation_cache_dir", str(Path(__file__).parents[1] / ".jax_cache"))
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+# Programs are those that a user without that cache gets.
+exact._caches = lambda: False
 
 
 def pytest_addoption(parser):

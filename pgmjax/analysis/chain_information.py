@@ -1,6 +1,6 @@
 """Entropy and KL on chains, by scans. A chain's posterior is a first state and then one conditional a step."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,15 +11,16 @@ from pgmjax.analysis.steepness import Source
 from pgmjax.contraction.chain import linear_chain
 from pgmjax.contraction.chain.linear_chain import Links
 from pgmjax.contraction.chain.slice import greatest
+from pgmjax.contraction.exact import doubted
 from pgmjax.contraction.network import Indices
 from pgmjax.contraction.path_weights import PathWeights
 from pgmjax.contraction.recurrence import scan
 from pgmjax.contraction.runner.memory import check_result_fits
 from pgmjax.contraction.semiring import Values
-from pgmjax.core.arrays import Array, finite, is_traced, log_sum_exp, namespace, nan_where
+from pgmjax.core.arrays import Array, constant, finite, is_traced, log_sum_exp, namespace, nan_where
 from pgmjax.core.errors import ModelError
 from pgmjax.core.names import Names
-from pgmjax.inference.chain_verbs import ChainQuestion, conditioned
+from pgmjax.inference.chain_verbs import ChainQuestion, weighed, whole
 from pgmjax.inference.evidence import blanked, impossible_rows, per_row
 
 # About this many arrays have a number for each pair of states, position and row.
@@ -37,9 +38,9 @@ def entropies(source: Source, signed: Signed) -> Array:
     """The signed sum of the entropies of some sets of positions. The source has a `ChainQuestion`."""
     (question,), sets = source.inputs(), [(sign, names) for sign, names in signed if names]
     if question.weights is None or not sets:
-        log_total = question.run(linear_chain.log_total, question.conditioned())
-        parts = [sign * question.run(_entropy, _on(question, names)) for sign, names in sets]
-        return _answer(question, log_total, sum(parts, question.xp.zeros_like(log_total)))
+        kept = tuple([(sign, _positions(question, names)) for sign, names in sets])
+        power = 2 + any(len(names) < len(question.domain) for _, names in sets)
+        return _answer(question, *question.answer(_entropies, static=kept, power=power))
 
     def mass(question: ChainQuestion) -> Array:
         # A state that is impossible in the last of several sets is so in the others.
@@ -68,10 +69,11 @@ def kl(source: Source, names: Names, cross: bool) -> Array:
         return _answer(mine, nan_where(differ, own + theirs.marked(other)), found)
 
     if mine.weights is None or not names:
-        found: Array = np.zeros(mine.rows, np.float32)
-        if names:
-            found = mine.run(_kl, _on(mine, names), _on(theirs, names), static=cross)
-        return answer(found, *[each.run(linear_chain.log_total, each.conditioned()) for each in questions])
+        power = 2 + (0 < len(names) < len(mine.domain))
+        own, other, found = mine.answer(
+            _kl, theirs.given, static=(_positions(mine, names), cross), power=power
+        )
+        return answer(found, own, other)
 
     def mass(*questions: ChainQuestion) -> Array:
         (p,), (q,) = (_weighed(each, names) for each in questions)
@@ -94,11 +96,8 @@ def _positions(question: ChainQuestion, names: Names) -> Indices:
     return tuple(sorted(question.domain.numbered(names)))
 
 
-def _on(question: ChainQuestion, names: Names) -> Links:
-    links, positions = question.conditioned(), _positions(question, names)
-    if len(positions) == len(question.domain):
-        return links
-    return question.run(linear_chain.summed_to, links, static=positions, power=3)  # type: ignore[no-any-return]
+def _on(links: Links, positions: Indices) -> Links:
+    return links if len(positions) == len(links.unary) else linear_chain.summed_to(links, positions)
 
 
 def _steps(links: Links) -> Conditionals:
@@ -125,13 +124,24 @@ def _mean(pairs: Array, logs: Array) -> Array:
     return (xp.exp(pairs) * xp.where(logs > -np.inf, logs, 0)).sum((0, 1, 2))
 
 
-def _entropy(links: Links) -> Array:
-    return entropy_of(_steps(links))
+def _entropies(
+    links: Links, codes: Array, soft: Any, sets: tuple[tuple[int, Indices], ...]
+) -> tuple[Array, Array]:
+    links = whole(*weighed(links, codes, soft))
+    log_total = linear_chain.log_total(links)
+    parts = [sign * entropy_of(_steps(_on(links, positions))) for sign, positions in sets]
+    return log_total, sum(parts, namespace(log_total).zeros_like(log_total))
 
 
-def _kl(mine: Links, theirs: Links, cross: bool) -> Array:
-    own = _steps(mine)
-    return kl_of(own, _steps(theirs)) + (entropy_of(own) if cross else 0)
+def _kl(links: Links, codes: Array, soft: Any, others: Any, how: tuple[Indices, bool]) -> tuple[Array, ...]:
+    """ln of both totals, and the divergence."""
+    (positions, cross), both = how, (whole(*weighed(links, codes, soft)), whole(*weighed(*others)))
+    own, other = map(linear_chain.log_total, both)
+    found = namespace(own).zeros_like(own)
+    if positions:
+        mine, theirs = (_steps(_on(each, positions)) for each in both)
+        found = kl_of(mine, theirs) + (entropy_of(mine) if cross else 0)
+    return doubted(own, other == np.inf), other, found
 
 
 def entropy_of(steps: Conditionals) -> Array:
@@ -174,15 +184,19 @@ class _Weighed(NamedTuple):
 
 
 def _weighed(question: ChainQuestion, *sets: Names) -> list[_Weighed]:
-    assert question.weights is not None
-    weights, logs = question.weights
-    links = conditioned(question.links, question.codes, logs)
     kept = tuple([_positions(question, names) for names in sets])
-    return question.run(_weighed_sets, links, weights, static=kept, power=3)  # type: ignore[no-any-return]
+    log_total, found = question.answer(_weighed_sets, static=kept, power=3)
+    return [
+        each._replace(pairs=nan_where(jnp.isnan(log_total)[None, None, None], each.pairs)) for each in found
+    ]
 
 
-def _weighed_sets(links: Links, weights: Array, sets: tuple[Indices, ...]) -> list[_Weighed]:
-    """Inside, `PathWeights` are stacked on the second axis, after the steps."""
+def _weighed_sets(
+    links: Links, codes: Array, soft: Any, sets: tuple[Indices, ...]
+) -> tuple[Array, list[_Weighed]]:
+    """After ln of the total. Inside, `PathWeights` are stacked on the second axis, after the steps."""
+    links, weights = weighed(links, codes, soft)
+    log_total = linear_chain.log_total(jax.tree.map(constant, whole(links, weights)))
     (unary, pairwise, linked), _ = links.centred()
     logs, zeros = PathWeights.each(weights).in_unit()
     own = jnp.stack([logs + unary, zeros], 1)
@@ -201,7 +215,7 @@ def _weighed_sets(links: Links, weights: Array, sets: tuple[Indices, ...]) -> li
             pairs = jnp.broadcast_to(pairs, (len(pairs), unary.shape[1], *unary.shape[1:]))
             spans = jnp.stack([pairs, jnp.ones_like(pairs)], 1)
         found.append(_weighed_steps(forward[kept], own[kept], backward[::-1][kept], spans))
-    return found
+    return log_total, found
 
 
 def _spans(own: Array, pairwise: Array, linked: Array, restarts: Array | None = None) -> Array:

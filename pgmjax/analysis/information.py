@@ -325,7 +325,15 @@ def _entropy(question: Question, names: Names, every: Names) -> tuple[Array, Arr
     sums = _AlignedTerms(_terms_of(question, _with_decided(question, names), _with_decided(question, every)))
     log_total, mean, lost = sums.expectation(question, sums.logs[0], sums.zeros[0])
     # A state of weight zero can occur only if a trace's dtype let that weight underflow.
-    return log_total, nan_where(lost, log_total - mean)
+    return log_total, nan_where(lost | _cancels(log_total - mean, log_total, mean), log_total - mean)
+
+
+def _cancels(found: Array, log_total: Array, mean: Array) -> Array:
+    """Whether a difference of totals and a mean has lost its digits, as when every way crosses a mask of -1e9."""
+    # A concrete posterior is a weight less the total, and so has the total's rounding.
+    with np.errstate(over="ignore", invalid="ignore"):
+        error = abs(log_total) * np.finfo(log_total.dtype).eps * (1 if is_traced(mean) else 1 + abs(mean))
+    return (error > (1 + abs(found)) / 100) & (log_total > -np.inf)
 
 
 def kl(source: Source, names: Names, cross: bool) -> Array:
@@ -353,6 +361,7 @@ def kl(source: Source, names: Names, cross: bool) -> Array:
         impossible = mine.impossible(log_total + their_total)
     with np.errstate(invalid="ignore"):
         found = mean + (their_total if cross else their_total - log_total)
+        found = nan_where(_cancels(found, mine.xp.minimum(log_total, their_total), mean), found)
         found = _answer(mine, mine.xp.where(excluded, np.inf, found), impossible)
     return source.steep(found, partial(_excluded_mass, names, cross))
 

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple, final
+from typing import Any, NamedTuple, final
 
 import jax
 import numpy as np
 
+from pgmjax.contraction.exact import depth_limit, exactly
 from pgmjax.contraction.kernels import costs
 from pgmjax.contraction.kernels.costs import (
     FULL_TILE,
@@ -18,9 +19,9 @@ from pgmjax.contraction.kernels.costs import (
 )
 from pgmjax.contraction.kernels.jax_program import JaxExecutor
 from pgmjax.contraction.kernels.numpy_program import NestedExecutor, NumpyExecutor
-from pgmjax.contraction.kernels.operands import run_sliced
+from pgmjax.contraction.kernels.operands import Operands, run_sliced
 from pgmjax.contraction.kernels.underflow import to_rescale
-from pgmjax.contraction.network import Network, Result, Task, logs_of, packed, unpacked, volume
+from pgmjax.contraction.network import Network, Posterior, Result, Task, logs_of, packed, unpacked, volume
 from pgmjax.contraction.planning.plan import Plan, plan_for
 from pgmjax.contraction.planning.simplify import Simplified, simplify
 from pgmjax.contraction.runner.devices import Device, is_accelerator, is_forked, local_devices
@@ -29,7 +30,7 @@ from pgmjax.contraction.runner.kernel import Kernel, Place, Route, once
 from pgmjax.contraction.runner.memory import check_result_fits
 from pgmjax.contraction.runner.run import run
 from pgmjax.contraction.runner.tiles import even_tile, in_tiles, taken
-from pgmjax.contraction.tables import Tables
+from pgmjax.contraction.tables import Segments, Tables
 from pgmjax.contraction.traced.call import RUNS
 from pgmjax.contraction.traced.primitive import run_traced
 from pgmjax.core.arrays import Array, namespace
@@ -219,12 +220,44 @@ def contract(
     if namespace(*tables.parts, codes, noise) is not np:
         return run_traced(network, tables, task, codes, noise)
     options = agreed(current_options())
-    plan, tables, simplified = prepare(network, tables, task, codes, options)
-    result = run_concrete(fitted_for_concrete(plan, options), tables, codes, noise, options)
+    plan, own, simplified = prepare(network, tables, task, codes, options)
+    result = run_concrete(fitted_for_concrete(plan, options), own, codes, noise, options)
     log_total, values = result if simplified is None else simplified.restore(result, network.sizes, task)
+    log_total, values = beside_masks(Result(log_total, values), network, tables, task, codes, noise)
     if isinstance(values, np.ndarray) and values.dtype.kind == "f" and values.dtype != options.dtype:
         values = packed(unpacked(values)[0].astype(options.dtype), logs_of(values).astype(options.dtype))
     return Result(log_total.astype(options.dtype, copy=False), values)
+
+
+def beside_masks(
+    found: Result, network: Network, tables: Tables, task: Task, codes: Array, noise: Array | None = None
+) -> Result:
+    """A concrete result or, if in some row every way crosses a mask that floats cannot add to, the exact one."""
+    limit = depth_limit(current_options().dtype)
+    if tables.log_reach <= limit / 4:
+        return found
+    with np.errstate(all="ignore"):
+        # A tensor with no free index, as one that is fully observed, rounds nothing but the total.
+        scalars = Operands(network, [at for at, free in enumerate(network.free) if not free])
+        scales = tables.log_scales[[table for table, free in zip(network.tables, network.free) if free]].sum()
+        own = found.log_total - (0 if task.kind == "total" else scales + scalars.log_product(tables, codes))
+        huge = tables.log_reach > np.finfo(found.log_total.dtype).max / 2**10
+        deep = (own < -limit) & (own > -np.inf) & (task.kind != "total") | (
+            huge & (found.log_total == -np.inf)
+        )
+    if not deep.any():
+        return found
+    how = network, task, tables.signature
+    exact = exactly(_contract_again, tables.entries, codes, noise, static=how)
+    values = packed(*exact.values) if isinstance(exact.values, Posterior) else exact.values
+    return Result(exact.log_total, values)
+
+
+def _contract_again(entries: Array, codes: Array, noise: Array | None, how: Any) -> Result:
+    network, task, (lengths, is_log) = how
+    flags = np.frombuffer(is_log, bool)
+    tables = Tables(entries, Segments(np.frombuffer(lengths, np.intp)), flags, flags & False)
+    return run_traced(network, tables, task, codes, noise)
 
 
 def prepare(network: Network, tables: Tables, task: Task, codes: Array, options: Options) -> Prepared:

@@ -64,6 +64,16 @@ def unless_any(failed: Array, attempt: Array, redo: Callable[[], Array]) -> Arra
     return jax.lax.cond(any_in_batch(failed), jax.checkpoint(redo), lambda: attempt)
 
 
+def any_of(flags: Array, axes: tuple[int, ...] | None = None) -> Array:
+    """`flags.any(axes)`. XLA for a CPU compiles that as three or four kernels, and this as one."""
+    axes = tuple(range(flags.ndim)) if axes is None else axes
+    if namespace(flags) is np or not axes:
+        return flags.any(axes)
+    # It splits only a reduction that has one result.
+    some, none = jax.lax.reduce((flags, ~flags), (False, True), lambda a, b: (a[0] | b[0], a[1] & b[1]), axes)
+    return some & ~none
+
+
 def any_in_batch(flags: Array) -> Array:
     """Whether any flag is set, in any row of a `vmap` or on any device of a `shard_map` too."""
     return on_any_device(_any_in_vmap(flags))
@@ -71,7 +81,7 @@ def any_in_batch(flags: Array) -> Array:
 
 @jax.custom_batching.custom_vmap
 def _any_in_vmap(flags: Array) -> Array:
-    return flags.any()
+    return any_of(flags)
 
 
 @_any_in_vmap.def_vmap

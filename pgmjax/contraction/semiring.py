@@ -6,6 +6,7 @@ each value of a semiring, so that the program which gives a result also gives it
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import reduce
 from operator import add
@@ -15,7 +16,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pgmjax.core.arrays import Array, constant, is_traced, log, log_sum_exp, namespace, zeros_mapped_as
+from pgmjax.core.arrays import (
+    Array,
+    constant,
+    finite,
+    is_traced,
+    log,
+    log_sum_exp,
+    namespace,
+    zeros_mapped_as,
+)
 
 Axes: TypeAlias = int | tuple[int, ...]
 
@@ -89,6 +99,9 @@ class MaxPlus(_OnLogarithms):
 
 Semiring: TypeAlias = type[Values] | type[Logs] | type[MaxPlus]
 
+# "exactly" or "in float64" while `exact.py` traces a function again.
+REDOING = ContextVar("redoing", default="")
+
 # ln 2 in two parts. The first has so few digits that its product with an exponent is exact.
 _LN2_HIGH = 355 / 512
 _LN2_LOW = math.log(2) - _LN2_HIGH
@@ -96,7 +109,10 @@ _LN2_LOW = math.log(2) - _LN2_HIGH
 
 @final
 class Scaled(NamedTuple):
-    """JAX numbers `mantissa * 2**exponent`, of either sign. An exponent is a whole float, and that of zero is -inf."""
+    """JAX numbers `mantissa * 2**exponent`, of either sign. An exponent is a whole float, and that of zero is -inf.
+
+    Where sums are exact, the base is e and an exponent is any logarithm, so that no mask is ever multiplied.
+    """
 
     mantissa: Array
     exponent: Array
@@ -104,6 +120,9 @@ class Scaled(NamedTuple):
     @staticmethod
     def of(mantissa: Array, exponent: Array = 0.0) -> "Scaled":
         """That number, with a mantissa between 1 and 2."""
+        if REDOING.get() == "exactly":
+            size = jnp.where(jnp.isfinite(mantissa) & (mantissa != 0), abs(mantissa), 1)
+            return Scaled(mantissa / size, jnp.where(mantissa == 0, -np.inf, exponent + jnp.log(size)))
         limits = np.finfo(mantissa.dtype)
         bits, bias = _bits(mantissa), limits.maxexp - 1
         power = ((bits >> limits.nmant) & (2 * bias + 1)) - bias
@@ -115,6 +134,8 @@ class Scaled(NamedTuple):
     @staticmethod
     def exp(logs: Array) -> "Scaled":
         """The number that has this logarithm."""
+        if REDOING.get() == "exactly":
+            return Scaled((logs != -np.inf).astype(logs.dtype), logs)
         exponent = jnp.floor(jnp.maximum(logs, np.finfo(logs.dtype).min / 4) / math.log(2))
         # A huge logarithm has no digits left for the mantissa.
         rest = jnp.clip(logs - exponent * _LN2_HIGH - exponent * _LN2_LOW, -1, 1)
@@ -123,11 +144,13 @@ class Scaled(NamedTuple):
 
     def log(self) -> Array:
         """The logarithm, as a float."""
-        return jnp.log(self.mantissa) + self.exponent * math.log(2)
+        return jnp.log(self.mantissa) + (
+            self.exponent if REDOING.get() == "exactly" else self.exponent * math.log(2)
+        )
 
     def value(self) -> Array:
         """The nearest float, which may be zero or infinite."""
-        half = jnp.floor(jnp.maximum(self.exponent, np.finfo(self.exponent.dtype).min) / 2)
+        half = jnp.floor(jnp.clip(self.exponent, -(2**12), 2**12) / 2)
         return self.mantissa * _power_of_two(half) * _power_of_two(self.exponent - half)
 
     def times(self, other: "Scaled") -> "Scaled":
@@ -140,12 +163,12 @@ class Scaled(NamedTuple):
 
     def total(self, axes: Axes) -> "Scaled":
         """The sum along some axes."""
-        top = self.exponent.max(axes, keepdims=True, initial=np.finfo(self.exponent.dtype).min)
+        top = finite(self.exponent.max(axes, keepdims=True, initial=-np.inf))
         return Scaled.of((self.mantissa * _power_of_two(self.exponent - top)).sum(axes), top.squeeze(axes))
 
     def plus(self, other: "Scaled") -> "Scaled":
         """The sum of two."""
-        top = jnp.maximum(jnp.maximum(self.exponent, other.exponent), np.finfo(self.exponent.dtype).min)
+        top = finite(jnp.maximum(self.exponent, other.exponent))
         return Scaled.of(Values.add([m * _power_of_two(e - top) for m, e in (self, other)]), top)
 
     def map(self, function: Callable[..., Array], *others: "Scaled") -> "Scaled":
@@ -159,6 +182,8 @@ def _bits(array: Array) -> Array:
 
 def _power_of_two(exponent: Array) -> Array:
     """Exactly, from a whole float. It is zero below the dtype's range, and infinite above."""
+    if REDOING.get() == "exactly":
+        return jnp.exp(exponent)
     limits = np.finfo(exponent.dtype)
     biased = jnp.clip(exponent + (limits.maxexp - 1), 0, 2 * limits.maxexp - 1)
     return jax.lax.bitcast_convert_type(biased.astype(f"int{limits.bits}") << limits.nmant, exponent.dtype)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pgmjax.core.arrays import Array, constant, finite, log, namespace, unshared
+from pgmjax.core.arrays import Array, constant, finite, is_traced, log, namespace, unshared
 from pgmjax.core.caching import Cache, lazy
 
 # --- Reductions over consecutive runs of an array's first axis, in either namespace.
@@ -217,6 +217,18 @@ class Tables:
         """For concrete tables, how many bits each floor lies below 1."""
         depths: list[float] = (log(self.floors) * -1.4427).tolist()
         return depths
+
+    @lazy
+    def log_reach(self) -> float:
+        """How far from 0 a finite entry of a table of logarithms may be. It is infinite if one is traced."""
+        if not self.any_log:
+            return 0.0
+        ends = np.cumsum([0, *map(len, self.parts)])
+        parts = [(part, self.log_mask[a:b]) for part, a, b in zip(self.parts, ends, ends[1:])]
+        if any(is_traced(part) and logs.any() for part, logs in parts):
+            return np.inf
+        known = [np.asarray(part)[logs] for part, logs in parts if logs.any()]
+        return max([float(abs(finite(logs)).max()) for logs in known], default=0.0)
 
     @lazy
     def signature(self) -> tuple[bytes, bytes]:

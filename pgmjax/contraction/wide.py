@@ -8,14 +8,14 @@ from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from math import prod
 from operator import add, sub
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar, final
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Jaxpr, Literal
-from jax.interpreters import mlir, partial_eval
+from jax.interpreters import mlir
 
+from pgmjax.contraction.interpreter import COMPARISONS, MOVES, Interpreter, is_float
 from pgmjax.contraction.runner.sealed import Sealed, bound, replaced, sealing
 from pgmjax.contraction.semiring import Scaled, saturated
 from pgmjax.core.arrays import Array, constant, finite
@@ -56,10 +56,7 @@ def with_wide_derivatives(
 
 
 def _widely(*arrays: Array, function: Sealed, types: Any, order: int) -> list[Array]:
-    program = jax.make_jaxpr(partial(function, order))(*arrays)
-    # Differentiation leaves much that no result needs, inside loops too.
-    needed, _ = partial_eval.dce_jaxpr(_equations(program), [True] * len(types), instantiate=True)
-    found = _interpret(needed, [*program.consts, *arrays])
+    found = _OnScaled().call(partial(function, order), arrays)
     return [saturated(Scaled.of(*each).value()) if isinstance(each, Scaled) else each for each in found]
 
 
@@ -74,89 +71,33 @@ Number: TypeAlias = Scaled | jax.Array
 # A matrix product of more terms than this is a loop, so that they are never all stored.
 _TERMS = 2**22
 
-# The parameter that holds the body of each kind of call.
-_CALLS = {
-    "jit": "jaxpr",
-    "remat2": "jaxpr",
-    "checkpoint": "jaxpr",
-    "closed_call": "call_jaxpr",
-    "custom_jvp_call": "call_jaxpr",
-    "custom_vmap_call": "call",
-}
-# These only move or pick entries.
-_MOVES = {
-    "broadcast_in_dim", "concatenate", "convert_element_type", "copy", "dynamic_slice", "dynamic_update_slice",
-    "gather", "pad", "pvary", "reshape", "rev", "select_n", "slice", "split", "squeeze", "stack", "stop_gradient",
-    "tile", "transpose", "unstack",
-}  # fmt: skip
-_COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
 
+@final
+class _OnScaled(Interpreter):
+    def packed(self, number: Number) -> Array:
+        return jnp.stack(_scaled(number))
 
-def _equations(program: Any) -> Jaxpr:
-    """The `Jaxpr` of a program. In JAX 0.10, one with constants is a wrapper around that."""
-    jaxpr: Jaxpr = program if isinstance(program, Jaxpr) else program.jaxpr
-    return jaxpr
+    def unpacked(self, array: Array) -> Scaled:
+        return Scaled(*jnp.unstack(array))
 
-
-def _run(program: Any, inputs: Sequence[Number]) -> list[Number]:
-    return _interpret(_equations(program), [*getattr(program, "consts", ()), *inputs])
-
-
-def _interpret(jaxpr: Jaxpr, values: Sequence[Number]) -> list[Number]:
-    """Its results, from the values of its constants and then of its arguments."""
-    known = dict(zip([*jaxpr.constvars, *jaxpr.invars], values, strict=True))
-
-    def read(variable: Any) -> Number:
-        is_literal = isinstance(variable, Literal)
-        return jnp.asarray(variable.val, variable.aval.dtype) if is_literal else known[variable]
-
-    for step in jaxpr.eqns:
-        known.update(zip(step.outvars, _step(step, list(map(read, step.invars)))))
-    return list(map(read, jaxpr.outvars))
-
-
-def _step(step: Any, inputs: list[Any]) -> list[Number]:
-    name, settings = step.primitive.name, step.params
-
-    def bind(*arrays: Array, **changed: Any) -> list[Array]:
-        found = step.primitive.bind(*arrays, **settings | changed)
-        return list(found) if step.primitive.multiple_results else [found]
-
-    if name in _CALLS:
-        return _run(settings[_CALLS[name]], inputs)
-    if name == "cond":
-        branches = tuple(map(_on_packed, settings["branches"]))
-        return list(map(_unpacked, bind(*map(_packed, inputs), branches=branches)))
-    if name == "scan":
-        # What has an axis for the turns keeps that first.
-        body = settings["jaxpr"]
-        inputs = [
-            _packed(x, outer.aval.ndim - own.ndim)
-            for x, outer, own in zip(inputs, step.invars, body.in_avals)
-        ]
-        found = bind(*inputs, jaxpr=_on_packed(body))
-        return [_unpacked(x, x.ndim - 1 - own.ndim) for x, own in zip(found, body.out_avals)]
-    floats, is_wide = list(map(_is_float, inputs)), any(isinstance(each, Scaled) for each in inputs)
-    if any(floats) and name in _PRODUCTS:
-        return [_PRODUCTS[name](*map(_scaled, inputs), **settings)]
-    if not is_wide:
-        return bind(*inputs)
-    numbers = [_scaled(each) for each, is_float in zip(inputs, floats) if is_float]
-    if name in _SUMS:
-        return [_SUMS[name](*numbers, **settings)]
-    if name in _COMPARISONS:
-        return bind(*_comparable(*numbers))
-    if name in _MOVES and _is_float(step.outvars[0].aval):
-        return list(map(Scaled, *[bind(*replaced(inputs, floats, parts)) for parts in zip(*numbers)]))
-    if name == "scatter-add":
-        return [_added_at(numbers[0], inputs[1], numbers[1], bind, settings)]
-    if name == "log":
-        return [numbers[0].log()]
-    return bind(*replaced(inputs, floats, [each.value() for each in numbers]))
-
-
-def _is_float(number: Any) -> bool:
-    return isinstance(number, Scaled) or jnp.issubdtype(number.dtype, jnp.floating)
+    def operation(self, step: Any, inputs: list[Any], bind: Callable[..., list[Array]]) -> list[Number]:
+        name, settings, floats = step.primitive.name, step.params, [is_float(x.aval) for x in step.invars]
+        if any(floats) and name in _PRODUCTS:
+            return [_PRODUCTS[name](*map(_scaled, inputs), **settings)]
+        if not any(isinstance(each, Scaled) for each in inputs):
+            return bind(*inputs)
+        numbers = [_scaled(each) for each, flag in zip(inputs, floats) if flag]
+        if name in _SUMS:
+            return [_SUMS[name](*numbers, **settings)]
+        if name in COMPARISONS:
+            return bind(*_comparable(*numbers))
+        if name in MOVES and is_float(step.outvars[0].aval):
+            return list(map(Scaled, *[bind(*replaced(inputs, floats, parts)) for parts in zip(*numbers)]))
+        if name == "scatter-add":
+            return [_added_at(numbers[0], inputs[1], numbers[1], bind, settings)]
+        if name == "log":
+            return [numbers[0].log()]
+        return bind(*replaced(inputs, floats, [each.value() for each in numbers]))
 
 
 def _scaled(number: Number) -> Scaled:
@@ -164,26 +105,6 @@ def _scaled(number: Number) -> Scaled:
 
 
 _normalised = jax.jit(Scaled.of)
-
-
-def _packed(number: Any, axis: int = 0) -> Array:
-    """As one array with a further axis of two, which a loop or a branch takes in place of the floats."""
-    return jnp.stack(_scaled(number), axis) if _is_float(number) else number
-
-
-def _unpacked(array: Array, axis: int = 0) -> Number:
-    return Scaled(*jnp.unstack(array, axis=axis)) if _is_float(array) else array
-
-
-def _on_packed(body: Any) -> Any:
-    def packed(*arrays: Array) -> list[Array]:
-        return list(map(_packed, _run(body, list(map(_unpacked, arrays)))))
-
-    def wider(each: Any) -> Any:
-        sharding = each.sharding.update(spec=jax.P(None, *each.sharding.spec))
-        return each.update(shape=(2, *each.shape), sharding=sharding, weak_type=False)
-
-    return jax.make_jaxpr(packed)(*[wider(each) if _is_float(each) else each for each in body.in_avals])
 
 
 def _comparable(a: Scaled, b: Scaled) -> list[Array]:

@@ -18,6 +18,7 @@ from pgmjax.core.options import current_options, using
 from pgmjax.factors.compact.base import tabulate
 from pgmjax.inference.engine import StateArrays
 from pgmjax.inference.evidence import Evidence, part_of
+from pgmjax.inference.masks import crosses_masks, exact_shares
 from pgmjax.inference.product import Product
 from pgmjax.inference.question import TOTAL, Question, by_parts, decoupled, split
 
@@ -32,6 +33,21 @@ def most_probable(
 
     Z may cost far more than they do, so in a concrete call it is left `pending`.
     """
+    arrays = _most_probable(product, evidence, variables, k)
+    masked = crosses_masks(arrays.log_total, product, evidence, arrays.log_total.dtype)
+    if not (is_traced(masked) or masked.any()):
+        return arrays
+    found = masked, arrays.log_prob, arrays.log_total, arrays.codes
+    log_prob, log_total, codes = exact_shares(found, _with_shares, product, evidence, (variables, k))
+    return StateArrays(log_total, codes, None, log_prob)
+
+
+def _with_shares(product: Product, evidence: Evidence, how: tuple[Indices, int | None]) -> tuple[Array, ...]:
+    log_total, codes, _, log_prob, *_ = _most_probable(product, evidence, *how)
+    return crosses_masks(log_total, product, evidence, log_total.dtype), log_prob, log_total, codes
+
+
+def _most_probable(product: Product, evidence: Evidence, variables: Indices, k: int | None) -> StateArrays:
     question = Question(product := product.levelled(), evidence, variables)
     unknown, xp = question.shape.unknown, question.xp
     best, found = _best(question, k)

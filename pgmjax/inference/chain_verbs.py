@@ -10,9 +10,11 @@ import numpy as np
 
 from pgmjax.contraction.chain import linear_chain
 from pgmjax.contraction.chain.linear_chain import Links, runs_in_parallel
+from pgmjax.contraction.chain.slice import greatest
+from pgmjax.contraction.exact import depth_limit, doubted, is_deep, mended
 from pgmjax.contraction.kernels.decoding import SORTING
 from pgmjax.contraction.network import Indices
-from pgmjax.contraction.recurrence import TURNS, execute, unless_any
+from pgmjax.contraction.recurrence import TURNS, any_of, execute, unless_any
 from pgmjax.contraction.runner.memory import check_result_fits
 from pgmjax.contraction.runner.run import Axes
 from pgmjax.contraction.runner.tiles import in_tiles_of_draws
@@ -24,6 +26,7 @@ from pgmjax.core.arrays import (
     is_traced,
     marked_where,
     namespace,
+    nan_where,
     precision_of,
     stack_vectors,
 )
@@ -69,8 +72,8 @@ class ChainQuestion:
         pairwise = self._cast(scores.pairwise)
         pairwise = xp.moveaxis(pairwise, 0, -1) if pairwise.ndim == 4 else pairwise[..., None]
         self.invalid = (
-            (~(unary < np.inf).all(1) & live).any(0)
-            | (~(pairwise < np.inf).all((1, 2)) & live[1:]).any(0)
+            any_of(~(unary < np.inf) & live[:, None], (0, 1))
+            | any_of(any_of(~(pairwise < np.inf), (1, 2)) & live[1:], (0,))
             | ((lengths[0] < 0) | (lengths[0] > length))
             | (False if evidence.invalid is None else evidence.invalid)
         )
@@ -107,10 +110,6 @@ class ChainQuestion:
         spread = _spread(xp.moveaxis(stack_vectors(lines), 0, -1), tuple(self.evidence.soft), length, other)
         return xp.where(self.live[:, None], spread, other)
 
-    def conditioned(self) -> Links:
-        """The links with the evidence in them."""
-        return conditioned(self.links, self.codes, self.soft)
-
     def run(
         self, function: Callable[..., Any], *arrays: Any, static: Any = None, power: int = 2, ranks: int = 0
     ) -> Any:
@@ -119,6 +118,23 @@ class ChainQuestion:
         terms, axes = (size**power + SORTING * ranks * size) * self.rows, Axes(self.rows, -1, -1)
         turns = TURNS if power == 2 and not ranks and runs_in_parallel(length, size, self.rows) else length
         return execute(function, *arrays, static=static, steps=length, terms=terms, parallel=turns, axes=axes)
+
+    def answer(
+        self, function: Callable[..., Any], *arrays: Any, in_logs: bool = False, **settings: Any
+    ) -> Any:
+        """`run` a function whose first result is a total, and again with exact sums if every path crosses a mask.
+
+        Its arguments are the links, the codes, any soft evidence as `weighed` takes it, and these `arrays`.
+        """
+        arrays = *self.given, *arrays
+        how = function, settings.pop("static", None)
+        found = self.run(_checked, *arrays, static=how, **settings)
+        return mended(found, _checked, *arrays, static=how, in_logs=in_logs)
+
+    @property
+    def given(self) -> tuple[Links, Array, Any]:
+        """The arguments of `weighed`."""
+        return self.links, self.codes, self.weights or self.soft
 
     def marked(self, log_total: Array) -> Array:
         """NaN, in the derivative too, for the rows that a concrete call would have refused."""
@@ -165,24 +181,23 @@ class ChainScan(Engine):
 
     def log_partition(self, evidence: Evidence) -> Array:
         question = self.question(evidence)
-        soft = question.weights or question.soft
-        return question.total(question.run(_total, question.links, question.codes, soft))
+        return question.total(question.answer(_total))
 
     def log_prob(self, evidence: Evidence) -> Array:
         question = self.question(evidence)
         labelled = len(evidence.hard + evidence.gappy) == len(question.domain) and not evidence.soft
-        arrays = (question.live,) if labelled else (question.weights or question.soft,)
-        found = question.run(
-            _of_labels if labelled else _of_evidence, question.links, question.codes, *arrays
+        found = (
+            question.answer(_of_labels, question.live if evidence.gappy else None)
+            if labelled
+            else question.answer(_of_evidence)
         )
-        return question.total(found)
+        return question.total(nan_where(question.xp.isnan(found[0]), found[1]))
 
     def marginals(self, evidence: Evidence, asked: Asked) -> MarginalArrays:
         question = self.question(evidence)
-        soft = question.weights or question.soft
 
         def found(in_logs: bool) -> tuple[Array, Array]:
-            log_total, tables = question.run(_marginals, question.links, question.codes, soft, static=in_logs)
+            log_total, tables = question.answer(_marginals, static=in_logs, in_logs=in_logs)
             tables = question.xp.where(question.live[:, None], tables, -np.inf if in_logs else 0)
             tables = tables if self._is_whole(asked) else tables[np.array(asked.discrete, int)]
             return log_total, tables.reshape(len(tables) * tables.shape[1], question.rows)
@@ -193,17 +208,13 @@ class ChainScan(Engine):
     def joint(self, evidence: Evidence, asked: Asked) -> JointArrays:
         question, variables = self.question(evidence), asked.discrete
         check_result_fits(question.domain.sizes[0] ** len(variables) * question.rows)
-        links, weights = _weighed(question.links, question.codes, question.weights or question.soft)
-        log_total, xp = question.run(linear_chain.log_total, links, weights), question.xp
-        logs = xp.zeros_like(log_total)
-        values = xp.exp(logs)
-        if variables:
-            logs = question.run(linear_chain.log_joint, _summed_to(question, variables))
-            if weights is None:
-                values = xp.exp(logs)
-            else:
-                kept = tuple(sorted(variables))
-                values, logs = question.run(linear_chain.joint_with_zeros, logs, links, weights, static=kept)
+        xp = question.xp
+        if not variables:
+            log_total = question.answer(_total)
+            values, logs = xp.ones_like(log_total), xp.zeros_like(log_total)
+        else:
+            kept = kept_positions(question, variables)
+            log_total, values, logs = question.answer(_joint, static=kept, power=3, in_logs=True)
             live = question.live[max(variables)][(None,) * len(variables)]
             order = [len(variables), *np.argsort(np.argsort(variables))]
             values = xp.where(live, values, 0).transpose(order)
@@ -216,20 +227,19 @@ class ChainScan(Engine):
 
     def k_best(self, evidence: Evidence, asked: Asked, k: int) -> StateArrays:
         question, variables = self.question(evidence), asked.discrete
-        links, weights = _weighed(question.links, question.codes, question.weights or question.soft)
-        live, xp, run = question.live, question.xp, partial(question.run, _best, static=k, ranks=k * (k > 1))
-        is_whole = self._is_whole(asked)
-        log_total = None if is_whole else question.run(linear_chain.log_total, links, weights)
-        if is_whole:
-            states, found, log_total = run(links, weights)
+        live, xp, ranks = question.live, question.xp, k * (k > 1)
+        if self._is_whole(asked):
+            log_total, states, found = question.answer(_best, static=(k, None), ranks=ranks)
         elif variables:
-            states, found, _ = run(_summed_to(question, variables), None)
+            how = k, kept_positions(question, variables)
+            log_total, states, found = question.answer(_best, static=how, ranks=ranks, power=3)
             states, live = states[np.argsort(np.argsort(variables))], live[np.array(variables)]
-            if weights is not None:
+            if question.weights is not None:
                 codes = _spread(states, variables, len(question.domain), GAP)
-                again = jax.vmap(partial(question.run, _of_states, links, weights), 1)(codes)
+                _, again = jax.vmap(partial(question.answer, _of_states), 1)(codes)
                 found = xp.where(found == -np.inf, -np.inf, again)
         else:
+            log_total = question.answer(_total)
             states, live, found = question.codes[:0, None], live[:0], xp.zeros_like(log_total)[None]
         log_total = question.total(log_total)
         found = xp.where(log_total[None] > -np.inf, found, -np.inf)
@@ -241,7 +251,7 @@ class ChainScan(Engine):
         question = self.question(evidence, is_traced(seed))
         traced_dtype = question.dtype if question.traced else None
         noise = noise_for(seed, len(question.domain), draws, question.rows, traced_dtype)
-        run = partial(question.run, linear_chain.drawn_states, question.conditioned())
+        run = partial(question.answer, _drawn)
         log_total, states = in_tiles_of_draws(run, noise, question.domain.sizes[0])
         codes = question.xp.where(question.live[:, None], states, GAP).astype(np.int32)
         return StateArrays(question.total(log_total), codes, padded=question.padded)
@@ -253,58 +263,101 @@ class ChainScan(Engine):
         return self.network().independent(context, x, y, z)
 
 
-def _weighed(links: Links, codes: Array, soft: Any) -> tuple[Links, Array | None]:
+def weighed(links: Links, codes: Array, soft: Any) -> tuple[Links, Array | None]:
     """The links with all the evidence in them but any traced weights, and those."""
     weights, logs = soft if isinstance(soft, tuple) else (None, soft)
     return conditioned(links, codes, logs), weights
 
 
+def whole(links: Links, weights: Array | None) -> Links:
+    """The links with those weights too, by whose zeros they have no derivative."""
+    return links if weights is None else links._replace(unary=links.unary + Values.log(weights))
+
+
+def _checked(links: Links, codes: Array, soft: Any, *more: Any) -> Any:
+    """A function's results, whose total is also doubted where soft evidence was added to nothing but masks."""
+    *arrays, (function, static) = more
+    found = function(links, codes, soft, *arrays, *[static] * (static is not None))
+    if soft is None:
+        return found
+    tops = greatest(whole(*weighed(links, codes, soft)).unary, 1)
+    masked = is_deep(tops, depth_limit(tops.dtype), (), (0, 1))
+    return (doubted(found[0], masked), *found[1:]) if isinstance(found, tuple) else doubted(found, masked)
+
+
 def _total(links: Links, codes: Array, soft: Any) -> Array:
-    return linear_chain.log_total(*_weighed(links, codes, soft))
+    return linear_chain.log_total(*weighed(links, codes, soft))
 
 
 def _marginals(links: Links, codes: Array, soft: Any, in_logs: bool) -> tuple[Array, Array]:
-    return linear_chain.marginals(*_weighed(links, codes, soft), in_logs)
+    return linear_chain.marginals(*weighed(links, codes, soft), in_logs)
 
 
-def _of_evidence(links: Links, codes: Array, soft: Any) -> Array:
+def _joint(links: Links, codes: Array, soft: Any, kept: Indices) -> tuple[Array, Array, Array]:
+    """ln of the total, and the posterior of some positions as values and as logarithms."""
+    links, weights = weighed(links, codes, soft)
+    log_total = linear_chain.log_total(links, weights)
+    logs = linear_chain.log_joint(linear_chain.summed_to(whole(links, weights), kept))
+    if weights is None:
+        return log_total, namespace(logs).exp(logs), logs
+    return log_total, *linear_chain.joint_with_zeros(logs, links, weights, kept)
+
+
+def _drawn(links: Links, codes: Array, soft: Any, noise: Array) -> tuple[Array, Array]:
+    return linear_chain.drawn_states(whole(*weighed(links, codes, soft)), noise)
+
+
+def _of_evidence(links: Links, codes: Array, soft: Any) -> tuple[Array, Array]:
     links, _ = links.centred()
     return _share(_total(links, codes, soft), links)
 
 
-def _of_states(links: Links, weights: Array, codes: Array) -> Array:
-    """ln of the posterior of some states, with its derivatives by `weights` of zero."""
+def _of_states(links: Links, codes: Array, soft: Any, states: Array) -> tuple[Array, Array]:
+    """ln of the posterior of some states, with its derivatives by weights of zero."""
+    links, weights = weighed(links, codes, soft)
     links, _ = links.centred()
-    return _share(linear_chain.log_total(conditioned(links, codes, None), weights), links, weights)
+    return _share(linear_chain.log_total(conditioned(links, states, None), weights), links, weights)
 
 
-def _of_labels(links: Links, codes: Array, live: Array) -> Array:
-    """As `_of_evidence`. A path with no gaps is looked up, which spares one of the two scans."""
-    (links, _), xp = links.centred(), namespace(*links, codes)
+def _of_labels(links: Links, codes: Array, _: None, live: Array | None) -> tuple[Array, Array]:
+    """As `_of_evidence`. A path with no gaps is looked up, which spares one of the two scans.
+
+    There may be gaps among the positions that are `live`, if those are given.
+    """
+    links, xp = links.centred()[0], namespace(*links, codes)
     score = linear_chain.path_score(links, xp.maximum(codes, 0))
-    gaps = (codes == GAP) & live
+    gaps = np.False_ if live is None else (codes == GAP) & live
     return _share(
         unless_any(gaps, score, lambda: linear_chain.log_total(conditioned(links, codes, None))), links
     )
 
 
-def _best(links: Links, weights: Array | None, k: int) -> tuple[Array, Array, Array]:
-    """The k best paths, ln of their shares, and ln of the total."""
+def _best(
+    links: Links, codes: Array, soft: Any, how: tuple[int, Indices | None]
+) -> tuple[Array, Array, Array]:
+    """ln of the total, the k best paths through all positions or those that are kept, and ln of their shares."""
+    (k, kept), (links, weights) = how, weighed(links, codes, soft)
+    if kept is not None:
+        summed = linear_chain.summed_to(whole(links, weights), kept)
+        return linear_chain.log_total(links, weights), *_best(summed, np.full((1, 1), GAP), None, (k, None))[
+            1:
+        ]
     links, offset = links.centred()
-    whole = links if weights is None else links._replace(unary=links.unary + Values.log(weights))
     if k == 1:
-        path = linear_chain.best_states(whole)
-        scores, states = linear_chain.path_score(whole, path)[None], path[:, None]
+        path = linear_chain.best_states(whole(links, weights))
+        scores, states = linear_chain.path_score(whole(links, weights), path)[None], path[:, None]
     else:
-        scores, states = linear_chain.k_best_states(whole, k)
+        scores, states = linear_chain.k_best_states(whole(links, weights), k)
     log_total = linear_chain.log_total(links, weights)
     found = _over(scores, log_total)
     # Rounding must not give a probability above 1.
-    return states, found - constant(namespace(found).maximum(found, 0)), offset + log_total
+    return offset + log_total, states, found - constant(namespace(found).maximum(found, 0))
 
 
-def _share(log_weight: Array, links: Links, weights: Array | None = None) -> Array:
-    return _over(log_weight, linear_chain.log_total(links, weights))
+def _share(log_weight: Array, links: Links, weights: Array | None = None) -> tuple[Array, Array]:
+    """ln of the total, which is doubted if the part is, and of the part's share."""
+    log_total = linear_chain.log_total(links, weights)
+    return doubted(log_total, log_weight == np.inf), _over(log_weight, log_total)
 
 
 def _over(log_weight: Array, log_total: Array) -> Array:
@@ -312,7 +365,8 @@ def _over(log_weight: Array, log_total: Array) -> Array:
     return log_weight - finite(with_rank(log_total, log_weight.ndim))
 
 
-def _summed_to(question: ChainQuestion, variables: Indices) -> Links:
-    links, kept = question.conditioned(), tuple(sorted(variables))
-    check_result_fits((kept[-1] - kept[0] + links.unary.shape[1]) * links.unary.shape[1] ** 2 * question.rows)
-    return question.run(linear_chain.summed_to, links, static=kept, power=3)  # type: ignore[no-any-return]
+def kept_positions(question: ChainQuestion, variables: Indices) -> Indices:
+    """Some positions in order, once it is known that the others can be summed out."""
+    kept, size = tuple(sorted(variables)), question.links.unary.shape[1]
+    check_result_fits((kept[-1] - kept[0] + size) * size**2 * question.rows)
+    return kept

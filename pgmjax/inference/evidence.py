@@ -11,8 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from pgmjax.contraction.exact import depth_limit
 from pgmjax.contraction.gaussian.integrate import Observed
 from pgmjax.contraction.network import Indices
+from pgmjax.contraction.recurrence import any_of
 from pgmjax.contraction.runner.memory import check_result_fits
 from pgmjax.core.arrays import (
     Array,
@@ -70,8 +72,13 @@ class Weights(NamedTuple):
 
     @property
     def offsets(self) -> Array:
-        """The greatest of each row of logarithms, or 0 if it rules out every state."""
-        return finite(constant(self.entries).max(-1))
+        """The greatest of each row of logarithms, or 0 if it rules out every state.
+
+        A small one stays in a row that has a mask such as -1e9, which has no digits to take it off.
+        """
+        logs, limit = constant(self.entries), depth_limit(np.float32)
+        top, masked = finite(logs.max(-1)), any_of((logs < -limit) & (logs > -np.inf), (logs.ndim - 1,))
+        return namespace(logs).where(masked & (abs(top) < limit / 16), 0, top)
 
     def levelled(self) -> "Weights":
         """With logarithms less their `offsets`."""

@@ -15,6 +15,7 @@ from pgmjax.factors.tables.factor import Factor
 from pgmjax.inference import assignments
 from pgmjax.inference.engine import Engine, JointArrays, MarginalArrays, StateArrays, query
 from pgmjax.inference.evidence import NOTHING, Asked, Evidence
+from pgmjax.inference.masks import crosses_masks, exact_shares
 from pgmjax.inference.plan_summary import PlanSummary, summary_of
 from pgmjax.inference.product import Product
 from pgmjax.inference.question import TOTAL, Question, cost_of, overhead_of
@@ -34,10 +35,7 @@ class Contraction(Engine):
     def log_prob(self, evidence: Evidence) -> Array:
         if self.product.structure.normalised:
             return self.log_partition(evidence)
-        own = Contraction(self.product.levelled())
-        log_total = own.log_partition(evidence)
-        # Where Z is 0 the evidence has no weight either, and that stays -inf.
-        return log_total - finite(own._log_z()).astype(log_total.dtype)
+        return exact_shares(_share(self.product, evidence, None), _share, self.product, evidence)[0]
 
     def _log_z(self) -> Array:
         whole = partial(self.log_partition, NOTHING)
@@ -84,6 +82,15 @@ class Contraction(Engine):
 
     def plan(self, evidence: Evidence, asked: Asked) -> PlanSummary:
         return summary_of(Question(self.product, evidence, asked.discrete))
+
+
+def _share(product: Product, evidence: Evidence, _: None) -> tuple[Array, Array]:
+    """Whether Z crosses a mask, and ln of the evidence's share of it."""
+    own = Contraction(product.levelled())
+    log_total, log_z = own.log_partition(evidence), own._log_z()
+    # Where Z is 0 the evidence has no weight either, and that stays -inf.
+    share = log_total - finite(log_z).astype(log_total.dtype)
+    return crosses_masks(log_z, product, NOTHING, share.dtype), share
 
 
 def posterior(product: Product, evidence: Evidence, variables: Indices) -> Factor:

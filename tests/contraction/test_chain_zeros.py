@@ -1,6 +1,8 @@
 """Derivatives by exact zeros, where a chain leaves the range of float32. Float64 enumerates the same polynomial."""
 
 import itertools
+from fractions import Fraction
+from functools import cache
 
 import jax
 import jax.numpy as jnp
@@ -120,3 +122,36 @@ def test_some_positions_of_a_chain(verb):
         return found * (verb == "query") + jnp.log(found)
 
     check(ours, enumerated, numbers)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rare", [1e-10, 1e-20])
+@pytest.mark.parametrize("verb", ["smooth", "filter", "neighbours"])
+def test_the_derivative_by_a_tiny_probability_on_which_only_an_earlier_belief_rests(verb, rare):
+    """State 1 explains the second step best, but only a rare move leads there, and the third step rules it out."""
+    emission = np.float32([[0.7, rare / 1e3, 0.3], [0.2, 0.8, 1e-30], [0.4, rare / 2e3, 0.6]])
+    moves, seen = np.float32([[0.6, rare, 0.4], [1e-30, 1, 1e-30], [0.3, 0, 0.7]]), np.array([0, 1, 2, 0])
+
+    def enumerated(change):
+        fractions = np.vectorize(lambda x: Fraction(float(x)))
+        own, paths = fractions(moves), np.indices((3,) * 4).reshape(4, -1)
+        own[0, 1] += change
+        own /= own.sum(1, keepdims=True)
+        weights = own[paths[:-1], paths[1:]].prod(0) * fractions(emission)[paths, seen[:, None]].prod(0)
+        asked = (paths[3] == 0) & ((paths[2] == 0) | (verb != "neighbours"))
+        return weights[asked & (paths[0] == 0)].sum() / weights[paths[0] == 0].sum()
+
+    found = slope_of(verb)(moves, emission, seen)[0, 1]
+    step = Fraction(1, 10**60)
+    assert found == pytest.approx(float((enumerated(step) - enumerated(0)) / step), rel=1e-4, abs=1e-5)
+
+
+@cache
+def slope_of(verb):
+    def posterior(moves, emission, seen):
+        hmm = pj.HMM([1, 0, 0], moves, emission)
+        if verb == "neighbours":
+            return hmm.smooth(seen)[[pj.previous("state"), "state"]].values[3, 0, 0]
+        return getattr(hmm, verb)(seen)["state"].values[3, 0]
+
+    return jax.jit(jax.grad(posterior))

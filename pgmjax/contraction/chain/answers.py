@@ -11,6 +11,7 @@ import numpy as np
 
 from pgmjax.contraction.chain.chunks import Chunks
 from pgmjax.contraction.chain.forward_backward import (
+    Backward,
     Banded,
     ChainShape,
     ChainTables,
@@ -19,11 +20,20 @@ from pgmjax.contraction.chain.forward_backward import (
     not_padding,
 )
 from pgmjax.contraction.chain.slice import FIRST_TERM, Known, Slice, Tensor, Terms, combine
+from pgmjax.contraction.exact import doubted
 from pgmjax.contraction.network import ROWS, Indices, volume
 from pgmjax.contraction.recurrence import loop, unless_any
-from pgmjax.contraction.semiring import Logs, Values, gain_of, saturated, with_nan_marker
+from pgmjax.contraction.semiring import (
+    REDOING,
+    Logs,
+    Values,
+    gain_of,
+    nan_marker_of,
+    saturated,
+    with_nan_marker,
+)
 from pgmjax.contraction.wide import with_wide_derivatives
-from pgmjax.core.arrays import Array, constant
+from pgmjax.core.arrays import Array, constant, finite
 from pgmjax.core.matrices import add_at, take
 
 # Slices are worked on together until their tensors have about this many entries.
@@ -74,10 +84,21 @@ def answer(
     start, local = shape.first.outgoing(opening), ask.kind not in ("total", "beliefs")
     back = local or (ask.kind == "beliefs" and ask.smooth)
     filters = ask.kind in ("marginals", "counts") or (ask.kind == "beliefs" and not back)
-    ahead = chunks.forward(start, predicted=back, filtered=filters)
+    ahead = chunks.forward(start, predicted=back, filtered=filters, final=not back)
     xp, linked = passes.xp, chain.times.linked
     logs = passes.logs(ahead.scales)
     log_total = offset + logs[0] + xp.where(linked[:-1], logs[1:], 0).sum(0)
+    # Values are not sound if every path crosses a mask.
+    masked: Array = chain.crosses_masks(shape, logs) if way.semiring.in_logs else np.False_
+    log_total = doubted(log_total, masked | (shape.may_be_masked and offset == -np.inf))
+
+    def backward(*wanted: str, **settings: Any) -> tuple[Array, Backward]:
+        sound, behind = chunks.backward(ahead.predicted, *wanted, **settings)
+        if masked.ndim:
+            # Their messages could overflow, and the NaN would reach a gradient though they are not used.
+            behind = jax.tree.map(lambda each: xp.where(masked[None, :, None], -np.inf, each), behind)
+        return sound, behind
+
     if ask.kind == "total":
         return ahead.sound, (log_total, None)
     if not back:
@@ -92,25 +113,23 @@ def answer(
             last = with_nan_marker(last, chain.nan_marker, far_behind)
         return ahead.sound, (log_total, (reported(ahead.filtered), last))
     if ask.kind == "messages":
-        sound, behind = chunks.backward(ahead.predicted, "beta")
+        sound, behind = backward("beta")
         return sound, (log_total, (chunks.unfolded(ahead.predicted), behind.beta))
     if ask.kind == "tangent":
         # Storing arrays is most of the cost, so all else is made from two where it is read.
-        sound, behind = chunks.backward(ahead.predicted, "beta", scales=ahead.scales)
+        sound, behind = backward("beta", scales=ahead.scales)
         predicted, weights = chunks.unfolded(ahead.predicted), take(passes.weights, chain.times.seen)
         times = way.semiring.times
         filtered = passes.over(times(predicted, weights), ahead.scales[..., None])
         slices = Slices(passes, chain, opening, filtered, passes.bounded(times(behind.beta, weights)))
         return ahead.sound & sound, (log_total, slices.tangent(tangents, times(predicted, behind.beta)))
     wanted = {"beliefs": ["smoothed"], "counts": ["weighted_beta", "smoothed"]}
-    sound, behind = chunks.backward(
-        ahead.predicted, *wanted.get(ask.kind, ["weighted_beta"]), smooth=ask.smooth
-    )
+    sound, behind = backward(*wanted.get(ask.kind, ["weighted_beta"]), smooth=ask.smooth)
     sound, smoothed = ahead.sound & sound, behind.smoothed
     if by_greatest:
         totals = Logs.total(smoothed, 2)
         smoothed = passes.over(smoothed, totals[..., None])
-        log_total = log_total + xp.where(not_padding(linked) & ~linked, totals, 0).sum(0)
+        log_total = log_total + xp.where(not_padding(linked) & ~linked, finite(totals), 0).sum(0)
     if ask.kind == "beliefs":
         return sound, (log_total, (reported(smoothed), None))
     slices = Slices(passes, chain, opening, ahead.filtered, behind.weighted_beta)
@@ -295,6 +314,10 @@ def _(primals: Any, tangents: Any) -> tuple[Array, Array]:
 def with_zeros(chain: ChainTables, tangents: Any, how: tuple[ChainShape, Ask, Way]) -> tuple[Array, Any]:
     """What `answer` finds in logarithms, with derivatives that are right by entries of exactly zero too."""
     shape, ask, way = how
+    if REDOING.get() == "exactly":
+        # Scaled numbers would round the masks. Only a total's first derivatives by zeros can be had without them.
+        marker = nan_marker_of([jax.tree.leaves(chain.numbers)[at] for at in ask.by_zeros])
+        return jax.tree.map(partial(with_nan_marker, marker=marker), answer(chain, tangents, how)[1])  # type: ignore[no-any-return]
     fixed = jax.tree.map(constant, chain._replace(nan_marker=None))
     log_total, found = answer(fixed._replace(nan_marker=chain.nan_marker), tangents, how)[1]
 
@@ -310,7 +333,7 @@ def with_zeros(chain: ChainTables, tangents: Any, how: tuple[ChainShape, Ask, Wa
 
 def unguarded(how: tuple[ChainShape, Ask, Way], numbers: Any, chain: ChainTables, tangents: Any) -> Any:
     """The answer for a chain with these `numbers`, in values that may underflow, for `with_wide_derivatives`."""
-    shape, ask, way = how
+    shape, ask, way = how[0]._replace(may_be_masked=False), *how[1:]
     return answer(
         chain.holding(numbers), tangents, (shape, ask, Way(Values, way.chunk, exact=way.exact, wide=True))
     )[1]

@@ -11,6 +11,7 @@ costs a second product, and is sound unless the bound grows.
 
 from collections.abc import Callable
 from copy import copy
+from itertools import compress
 from typing import Any, NamedTuple, final
 
 import jax
@@ -18,6 +19,7 @@ import numpy as np
 from scipy.linalg.blas import dtbsv
 
 from pgmjax.contraction.chain.slice import BELIEF, Known, Slice, Terms, centred, sparse_transition
+from pgmjax.contraction.exact import depth_limit, is_deep
 from pgmjax.contraction.network import volume
 from pgmjax.contraction.recurrence import loop, unless_any
 from pgmjax.contraction.semiring import MaxPlus, Semiring, Values
@@ -26,6 +28,8 @@ from pgmjax.core.matrices import take
 
 # Compiled code checks up to this many predictions after its scan. More would have left the cache by then.
 _CACHED = 2**18
+# One in this many normalisers has its derivative, so that those of the beliefs do not drift.
+_HELD = 512
 
 
 class ChainShape(NamedTuple):
@@ -36,6 +40,8 @@ class ChainShape(NamedTuple):
     weights_are_logs: bool
     # Whether a `tracked` pass is worth compiling.
     may_be_left_to_right: bool = True
+    # Whether a total is `doubted` if every path crosses a mask. Whoever sets this has the results `mended`.
+    may_be_masked: bool = False
 
     @property
     def states(self) -> int:
@@ -68,6 +74,8 @@ class ChainTables(NamedTuple):
     weights: Array
     times: Times
     nan_marker: Array | None = None
+    # For where sums are exact: what some of the `numbers`, by their places, are the rounded sums of.
+    addends: dict[int, tuple[Array, ...]] | None = None
 
     @property
     def numbers(self) -> tuple[tuple[Array, ...], tuple[Array, ...], Array]:
@@ -85,6 +93,17 @@ class ChainTables(NamedTuple):
             return self, 0.0
         weights, tops = centred(self.weights)
         return self._replace(weights=weights), take(tops, self.times.seen).sum(0)
+
+    def logarithms(self, shape: ChainShape) -> list[Array]:
+        """Those of the `numbers` that are logarithms."""
+        flags = (*shape.first.is_log, *shape.step.is_log, shape.weights_are_logs)
+        return list(compress(jax.tree.leaves(self.numbers), flags))
+
+    def crosses_masks(self, shape: ChainShape, scales: Array) -> Array:
+        """The sequences in which every path crosses one, from the logarithms of a forward pass's normalisers."""
+        if not shape.may_be_masked:
+            return np.False_
+        return is_deep(scales, depth_limit(scales.dtype), self.logarithms(shape), (0,))
 
 
 class Way(NamedTuple):
@@ -217,8 +236,15 @@ class ForwardBackward:
             return np.ones(predicted.shape, bool)
         return ((predicted >= self.least) & (predicted < np.inf)) | ((predicted == 0) & self.trusts_zeros)
 
-    def forward(self, start: Array, when: Times, predicted: bool = False, filtered: bool = False) -> Forward:
-        """The forward pass, from the prediction of the first of these steps."""
+    def forward(
+        self, start: Array, when: Times, predicted: bool = False, filtered: bool = False, final: bool = False
+    ) -> Forward:
+        """The forward pass, from the prediction of the first of these steps.
+
+        On values, most normalisers are held fixed under differentiation. One may rest on a tiny probability p that
+        later steps rule out, and its derivative of 1 / p would then cancel only to rounding. So the `filtered`
+        beliefs have the derivatives of posteriors only if they are `final`.
+        """
         xp, semiring, move, tracked = (
             self.xp,
             self.semiring,
@@ -228,10 +254,16 @@ class ForwardBackward:
         checks = self.guarded and not tracked
         afterwards = predicted and (xp is np or len(when.seen) * start.size <= _CACHED)
 
-        def step(carry: tuple[Array, Array, Array], now: Times) -> Any:
-            (before, lost, clear), weights, linked = carry, take(self.weights, now.seen), now.linked[:, None]
+        moving = None
+        if xp is not np and not semiring.in_logs:
+            moving = np.arange(len(when.seen))[::-1] % _HELD == 0
+
+        def step(carry: tuple[Array, Array, Array], inputs: tuple[Times, Array | None]) -> Any:
+            (before, lost, clear), (now, moves) = carry, inputs
+            weights, linked = take(self.weights, now.seen), now.linked[:, None]
             weighed, possible = semiring.times(before, weights), take(self.possible, now.seen)
-            scale = self.norm(weighed, 1)
+            total = self.norm(weighed, 1)
+            scale = total if moves is None else xp.where(moves | ~now.linked, total, constant(total))
             belief = lifted = self.over(weighed, scale[:, None])
             if tracked:
                 floors = xp.where(possible & (before + lost > 0), self.floor, 0)
@@ -242,10 +274,11 @@ class ForwardBackward:
                 lifted = belief + xp.where(possible & (before > 0), self.floor, 0)
             after = xp.where(linked, move(now.picks, lifted), before)
             clear = clear & self.is_clear(after) if checks and not afterwards else clear
+            belief = self.over(weighed, total[:, None]) if final and moves is not None else belief
             return (after, lost, clear), (scale, before if predicted else None, belief if filtered else None)
 
         carry = start, xp.zeros_like(start) if tracked else None, self.is_clear(start)
-        (end, _, clear), (scales, *beliefs) = loop(step, carry, when)
+        (end, _, clear), (scales, *beliefs) = loop(step, carry, (when, moving))
         sound = clear.all() & (scales > self.least_scale).all() if self.guarded else clear.all()
         if checks and afterwards:
             # Predictions that are kept are checked afterwards, and one by one only if some are small.

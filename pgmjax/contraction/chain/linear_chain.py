@@ -1,7 +1,7 @@
 """A chain with a table of log-scores for each position and each link, as a CRF has. Rows are the last axis.
 
 It is an HMM whose tables need not sum to 1, so forward-backward and Viterbi are the HMM's. These functions compute in
-the namespace of their arguments, and leave the runner to their caller.
+the namespace of their arguments. They leave the runner to their caller, and any total that is `doubted` too.
 """
 
 import itertools
@@ -16,11 +16,12 @@ import numpy as np
 from pgmjax.contraction.chain.answers import Ask
 from pgmjax.contraction.chain.forward_backward import ChainShape, ChainTables, Times
 from pgmjax.contraction.chain.slice import Slice, Terms, greatest, planned
-from pgmjax.contraction.chain.sweep import LAUNCH, k_best, sweep, sweep_in_place, walk_in_place
+from pgmjax.contraction.chain.sweep import LAUNCH, k_best_in_place, sweep, sweep_in_place, walk_in_place
 from pgmjax.contraction.chain.viterbi import States
+from pgmjax.contraction.exact import doubted
 from pgmjax.contraction.network import Indices
 from pgmjax.contraction.recurrence import LONG, execute, scan
-from pgmjax.contraction.semiring import Values
+from pgmjax.contraction.semiring import REDOING, Values, nan_marker_of, with_nan_marker
 from pgmjax.contraction.wide import with_wide_derivatives
 from pgmjax.core.arrays import Array, constant, finite, log_sum_exp, namespace
 from pgmjax.core.matrices import product, with_rank
@@ -48,7 +49,8 @@ class Links(NamedTuple):
         """The chains with a greatest score of 0 in each table, and what that takes from each row's total."""
         unary, pairwise = greatest(self.unary, 1), greatest(self.pairwise, (1, 2))
         offset = unary.sum((0, 1)) + (pairwise[:, 0, 0] * self.linked).sum(0)
-        return Links(self.unary - unary, self.pairwise - pairwise, self.linked), offset
+        centred = Links(self.unary - unary, self.pairwise - pairwise, self.linked)
+        return centred, doubted(offset, offset == -np.inf)
 
 
 def _as_hmm(links: Links, weights: Array | None = None) -> tuple[ChainShape, ChainTables, Array]:
@@ -88,8 +90,9 @@ def _as_hmm(links: Links, weights: Array | None = None) -> tuple[ChainShape, Cha
         xp.concatenate([by_place(unary), np.zeros((1, size), unary.dtype)]),
         Times(xp.where(live, places, places.size), linked, terms.picks),
     )
-    shape = ChainShape(opening, step, True, may_be_left_to_right=False)
-    return shape, chain, (tops[:, 0, 0] * live[1:]).sum(0)
+    shape = ChainShape(opening, step, True, may_be_left_to_right=False, may_be_masked=True)
+    offset = (tops[:, 0, 0] * live[1:]).sum(0)
+    return shape, chain, doubted(offset, offset == -np.inf)
 
 
 def log_total(links: Links, weights: Array | None = None) -> Array:
@@ -120,7 +123,7 @@ def best_states(links: Links) -> Array:
 def k_best_states(links: Links, k: int) -> tuple[Array, Array]:
     """The (k, rows) log-weights of each row's k best paths, and their (positions, k, rows) states."""
     shape, chain, offset = _as_hmm(links)
-    scores, states = k_best(shape, chain, k, in_place=True)
+    scores, states = k_best_in_place(shape, chain, k)
     return offset[None] + scores, _by_position(links, states, k)
 
 
@@ -193,6 +196,10 @@ def log_joint(links: Links) -> Array:
 
 def joint_with_zeros(logs: Array, links: Links, weights: Array, positions: Indices) -> tuple[Array, Array]:
     """A `log_joint` as values and as logarithms, whose derivatives are right by `weights` of zero too."""
+    if REDOING.get() == "exactly":
+        # Scaled numbers would round the masks.
+        logs = with_nan_marker(logs, nan_marker_of([weights]))
+        return jnp.exp(logs), logs
     (unary, pairwise, linked), logs = links.centred()[0], constant(logs)
     in_values = partial(_joint_in_values, positions)
     return with_wide_derivatives((jnp.exp(logs), logs), in_values, (unary, pairwise, weights), linked)

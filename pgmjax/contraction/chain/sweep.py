@@ -14,12 +14,13 @@ from pgmjax.contraction.chain import forward_backward, viterbi
 from pgmjax.contraction.chain.answers import Ask, answer, loses_zeros, with_zeros
 from pgmjax.contraction.chain.forward_backward import ChainShape, ChainTables, Way
 from pgmjax.contraction.chain.slice import Terms, degree_in_values, degree_of, is_left_to_right, pattern_of
+from pgmjax.contraction.exact import depth_limit, doubted, mended
 from pgmjax.contraction.kernels.decoding import SORTING
 from pgmjax.contraction.recurrence import execute, unless_any
 from pgmjax.contraction.runner.memory import for_concrete, in_bytes, memory_limit
 from pgmjax.contraction.runner.run import Axes
-from pgmjax.contraction.semiring import Logs, MaxPlus, Values
-from pgmjax.core.arrays import Array, is_traced, namespace
+from pgmjax.contraction.semiring import REDOING, Logs, MaxPlus, Values
+from pgmjax.core.arrays import Array, finite, is_traced, namespace, nan_where
 from pgmjax.core.errors import TooLarge
 from pgmjax.core.options import current_options
 
@@ -42,10 +43,41 @@ _RESULTS = {"paths": -1} | {kind: (np.logical_and, (0, found)) for kind, found i
 def sweep(shape: ChainShape, chain: ChainTables, ask: Ask, shares: Array | None = None) -> tuple[Array, Any]:
     """ln of each sequence's total, and what was asked for. Concrete counts may be weighted by `shares`."""
     _check_fits(shape, chain, ask.kind)
+    shape, chain, mend = _noting_masks(shape, chain)
     if is_traced(chain):
         axes, ask = Axes(chain.times.seen.shape[1], (_ROWS,)), _noting_zeros(shape, chain, ask)
-        return execute(_traced, chain, static=(shape, ask), steps=1, terms=1, axes=axes)  # type: ignore[no-any-return]
-    return _in_turn(lambda how: _run(_answer, chain, shares, how, ask.kind), shape, chain, ask)
+        found = execute(_traced, chain, static=(shape, ask), steps=1, terms=1, axes=axes)
+    else:
+        found = _in_turn(lambda how: _run(_answer, chain, shares, how, ask.kind), shape, chain, ask)
+    return mend(found, _swept_again, shares, (shape, ask), ask.in_logs)  # type: ignore[no-any-return]
+
+
+def _swept_again(chain: ChainTables, shares: Array | None, how: tuple[ChainShape, Ask]) -> Any:
+    return _traced(chain, how) if shares is None else _first_sound(how[0], chain, how[1], shares)
+
+
+def _noting_masks(
+    shape: ChainShape, chain: ChainTables
+) -> tuple[ChainShape, ChainTables, Callable[..., Any]]:
+    """The chain to run, and what has its results `mended`, unless no logarithm is low enough to be part of a mask."""
+    tables = chain.logarithms(shape)
+    least = -depth_limit(chain.weights.dtype) / (1 + len(tables))
+    masked = any(is_traced(t) or np.min(t, where=t > -np.inf, initial=0) < least for t in tables)
+
+    def mend(found: Any, function: Any, more: Array | None, how: Any, in_logs: bool = False) -> Any:
+        return (
+            mended(found, _again, chain, more, static=(function, how), in_logs=in_logs) if masked else found
+        )
+
+    return shape._replace(may_be_masked=masked), chain._replace(addends=None), mend
+
+
+def _again(chain: ChainTables, more: Array | None, static: Any) -> Any:
+    function, how = static
+    tables, structure = jax.tree.flatten(chain.numbers)
+    for at, addends in (chain.addends or {}).items():
+        tables[at] = Values.add(addends)
+    return function(chain.holding(jax.tree.unflatten(structure, tables))._replace(addends=None), more, how)
 
 
 def sweep_in_place(shape: ChainShape, chain: ChainTables, ask: Ask) -> Any:
@@ -73,33 +105,56 @@ def _in_turn(
     return found  # type: ignore[no-any-return]
 
 
-def walk(shape: ChainShape, chain: ChainTables, noise: Array | None = None) -> tuple[Array, viterbi.States]:
-    """ln of the product along each sequence's Viterbi path, and that path; or with noise, ln of the total and draws."""
+def walk(shape: ChainShape, chain: ChainTables, noise: Array) -> tuple[Array, viterbi.States]:
+    """ln of each sequence's total, and draws."""
     _check_fits(shape, chain, "paths")
-    log_total, states = _run(_decoded, chain, noise, (shape, _way_of_paths(shape, chain, noise)), "paths")
-    return viterbi.log_product(shape, chain, states)[0] if noise is None else log_total, states
+    shape, chain, mend = _noting_masks(shape, chain)
+    how = shape, _way_of_paths(shape, chain, noise)
+    return mend(_run(_decoded, chain, noise, how, "paths"), _decoded, noise, how)  # type: ignore[no-any-return]
 
 
 def walk_in_place(shape: ChainShape, chain: ChainTables, noise: Array | None) -> tuple[Array, viterbi.States]:
-    """`walk` for a function that the runner has called already. Neither result has a derivative."""
+    """`walk` for a function that the runner has called already, or with no noise Viterbi. It has no derivative."""
     decoded = _compiled_paths if is_traced(chain, noise) else _decoded
     return decoded(chain, noise, (shape, _way_of_paths(shape, chain, noise)))
 
 
-def k_best(
-    shape: ChainShape, chain: ChainTables, k: int, in_place: bool = False
-) -> tuple[Array, viterbi.States]:
-    """ln of the product along each of the (k, sequences) best paths, which is -inf past the last, and those paths.
+def k_best(shape: ChainShape, chain: ChainTables, k: int, log_total: Array) -> tuple[Array, viterbi.States]:
+    """ln of the share of a total for each of the (k, sequences) best paths, or -inf past the last, and those paths."""
+    _check_fits(shape, chain, "paths")
+    shape, chain, mend = _noting_masks(shape, chain)
+    logs, states = _best(shape, chain, k)
+    found = logs, states, _weights(shape, chain, logs, states) - finite(log_total)[None]
+    logs, states, shares = mend(found, _shares, None, (shape, k, _noting_zeros(shape, chain, Ask("total"))))
+    return nan_where(namespace(logs).isnan(logs), shares), states
 
-    It is asked for `in_place` by a function that the runner has called already.
-    """
+
+def _best(shape: ChainShape, chain: ChainTables, k: int) -> tuple[Array, viterbi.States]:
+    """As `viterbi.ranked`, by the runner."""
+    way = _way_of_paths(shape, chain, None)
+    if k > 1:
+        return _run(_ranked, chain, None, (shape, k, way), "paths", k)  # type: ignore[no-any-return]
+    best, states = _run(_decoded, chain, None, (shape, way), "paths")
+    return doubted(namespace(best).zeros_like(best), best == np.inf)[None], states
+
+
+def _shares(
+    chain: ChainTables, _: None, how: tuple[ChainShape, int, Ask]
+) -> tuple[Array, viterbi.States, Array]:
+    shape, k, ask = how
+    logs, states = _best(shape, chain, k)
+    return logs, states, _weights(shape, chain, logs, states) - finite(_log_total(shape, ask, chain))[None]
+
+
+def _weights(shape: ChainShape, chain: ChainTables, logs: Array, states: viterbi.States) -> Array:
+    return namespace(logs).where(logs == -np.inf, logs, viterbi.log_product(shape, chain, states))
+
+
+def k_best_in_place(shape: ChainShape, chain: ChainTables, k: int) -> tuple[Array, viterbi.States]:
+    """ln of the product along each of those paths, and the paths, for a function that the runner has called already."""
     how = shape, k, _way_of_paths(shape, chain, None)
-    if in_place:
-        exists, states = (_compiled_ranks if is_traced(chain) else _ranked)(chain, None, how)
-    else:
-        _check_fits(shape, chain, "paths")
-        exists, states = _run(_ranked, chain, None, how, "paths", k)
-    return namespace(exists).where(exists, viterbi.log_product(shape, chain, states), -np.inf), states
+    logs, states = (_compiled_ranks if is_traced(chain) else _ranked)(chain, None, how)
+    return _weights(shape, chain, logs, states), states
 
 
 def _ranked(chain: ChainTables, _: None, how: tuple[ChainShape, int, Way]) -> tuple[Array, viterbi.States]:
@@ -168,7 +223,7 @@ def _ways(shape: ChainShape, chain: ChainTables, ask: Ask, small: int = _SMALL) 
         chunks = []
     pattern = _pattern(shape, chain)
     plain, logs = Way(Values, degree=degree_in_values(pattern)), Way(Logs, degree=degree_of(pattern))
-    if ask.in_logs or not rows:
+    if ask.in_logs or not rows or REDOING.get():
         return [logs]
     if steps == 1:
         # An update's belief must keep every digit of its smallest entry, for whatever comes later.
@@ -186,7 +241,9 @@ def _exact(shape: ChainShape, chain: ChainTables, draws: int = 1) -> Way | None:
     chunk, copies = 16 if steps < 2**14 else 64, rows * size * draws
     held = steps // chunk * copies * max(shape.step.row_entries(chain.times.picks), size, chunk * draws)
     affords = 0 < copies * max(shape.step.work, size**2 // 4) <= LAUNCH and held <= _ROOM
-    return Way(Logs, chunk, exact=True) if steps >= recurrence.LONG and affords else None
+    return (
+        Way(Logs, chunk, exact=True) if steps >= recurrence.LONG and affords and not REDOING.get() else None
+    )
 
 
 def _traced(chain: ChainTables, how: tuple[ChainShape, Ask]) -> tuple[Array, Any]:
@@ -200,7 +257,7 @@ _compiled, _compiled_paths = jax.jit(_traced, static_argnums=1), jax.jit(_decode
 
 
 def _first_sound(shape: ChainShape, chain: ChainTables, ask: Ask, tangents: Any = None) -> tuple[Array, Any]:
-    lost = loses_zeros(shape, chain, ask) if ask.by_zeros and not ask.in_logs else False
+    lost = loses_zeros(shape, chain, ask) if ask.by_zeros and not (ask.in_logs or REDOING.get()) else False
 
     def attempt(way: Way, *others: Way) -> Any:
         if way.semiring.in_logs and ask.by_zeros:

@@ -9,6 +9,7 @@ import numpy as np
 from pgmjax.contraction.chain.chunks import Chunks
 from pgmjax.contraction.chain.forward_backward import ChainShape, ChainTables, ForwardBackward, Way
 from pgmjax.contraction.chain.slice import Known, Slice, Terms
+from pgmjax.contraction.exact import doubted
 from pgmjax.contraction.kernels.decoding import Beam, draw, only_best, picked
 from pgmjax.contraction.network import ROWS, Indices, positions, strides
 from pgmjax.contraction.planning.program import ONE
@@ -55,6 +56,7 @@ def decoded(chain: ChainTables, noise: Array | None, how: tuple[ChainShape, Way]
         joint, later = loop(back, last, (ahead.filtered, when.linked, when.picks, uniforms), reverse=True)
     first = _completed(shape.first, opening, joint, None if noise is None else noise[0])
     log_total = offset + ahead.scales[0] + xp.where(when.linked[:-1], ahead.scales[1:], 0).sum(0)
+    log_total = doubted(log_total, chain.crosses_masks(shape, ahead.scales))
     return log_total, ({index: states[None] for index, states in first.items()}, later)
 
 
@@ -88,8 +90,9 @@ def _back_in_chunks(back: Any, chunks: Chunks, filtered: Array, uniforms: Array 
 
 
 def ranked(chain: ChainTables, how: tuple[ChainShape, int, Way]) -> tuple[Array, States]:
-    """Which of each sequence's k best paths exist, as (k, sequences), and their states in the place of draws.
+    """For the (k, sequences) best paths: 0 if one exists and else -inf, and their states in the place of draws.
 
+    The former is `doubted` as a total is.
     This is list Viterbi, as a `Beam` on the way back. A path that does not exist repeats the best.
     """
     shape, k, way = how
@@ -97,9 +100,8 @@ def ranked(chain: ChainTables, how: tuple[ChainShape, int, Way]) -> tuple[Array,
     passes, when = ForwardBackward(shape, chain, way), chain.times
     xp, rows, step = passes.xp, when.seen.shape[1], shape.step
     opening, same = passes.opening(rows), np.arange(k, dtype=np.int32)[:, None].repeat(rows, 1)
-    filtered: Array = (
-        Chunks(passes, when, way.chunk).forward(shape.first.outgoing(opening), filtered=True).filtered
-    )
+    forward = Chunks(passes, when, way.chunk).forward(shape.first.outgoing(opening), filtered=True)
+    filtered: Array = forward.filtered
     # Each sequence's beam starts at its own last step, and waits there until the scan comes to it.
     ends = Beam(only_best(k, rows, passes.dtype), {})
     ends.extend(filtered[when.linked.sum(0), np.arange(rows)].T[:, None], (0,), (shape.states,))
@@ -119,7 +121,9 @@ def ranked(chain: ChainTables, how: tuple[ChainShape, int, Way]) -> tuple[Array,
     exists = beam.log_ratios != -np.inf
     members = xp.where(exists, same, 0)
     later = loop(ahead, picked(beam.ancestors(0), members), turns)[1]
-    return exists, ({index: picked(states, members)[None] for index, states in first.items()}, later)
+    logs = xp.where(exists, 0, beam.log_ratios)
+    logs = doubted(logs, chain.crosses_masks(shape, forward.scales)[None])
+    return logs, ({index: picked(states, members)[None] for index, states in first.items()}, later)
 
 
 def log_product(shape: ChainShape, chain: ChainTables, states: States) -> Array:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from pgmjax.contraction.kernels.underflow import UnderflowGuard
 from pgmjax.contraction.network import ROWS, Indices, arranger, broadcast_order, pairing, runs_of, volume
-from pgmjax.contraction.semiring import Semiring, inverse_scale
+from pgmjax.contraction.semiring import REDOING, Semiring, inverse_scale
 from pgmjax.core.arrays import Array
 
 # In logarithms there is no matmul, and a step's terms are stored. No more than this many at once.
@@ -25,6 +25,9 @@ def fence(array: Array) -> Array:
 
     It ignores a barrier when it fuses, but never repeats a division. This one is by 1, as it cannot tell.
     """
+    if REDOING.get():
+        # A division would round an exact sum.
+        return array
     one = jax.lax.optimization_barrier(array.dtype.type(1))
     return array / jnp.where(array < 0, one, 1)
 

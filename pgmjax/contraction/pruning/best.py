@@ -9,7 +9,7 @@ from typing import final
 
 import numpy as np
 
-from pgmjax.contraction.contract import contract, fitted_for_concrete, run_concrete
+from pgmjax.contraction.contract import beside_masks, contract, fitted_for_concrete, run_concrete
 from pgmjax.contraction.network import Indices, Network, Ranked, Result, Task, map_states
 from pgmjax.contraction.planner import find_order
 from pgmjax.contraction.planning.plan import plan_for
@@ -49,7 +49,8 @@ def maximise(network: Network, tables: Tables, task: Task, codes: Array) -> Resu
     if not rows or not concrete or not _may_pay(network, tables, task, rows, current_options()):
         return contract(network, tables, task, codes)
     with using(agreed(current_options())), np.errstate(invalid="ignore", over="ignore"):
-        return in_tiles(partial(_of_row, network, tables, task, codes), rows, 1)  # type: ignore[no-any-return]
+        found = in_tiles(partial(_of_row, network, tables, task, codes), rows, 1)
+        return beside_masks(found, network, tables, task, codes)
 
 
 def _may_pay(network: Network, tables: Tables, task: Task, rows: int, settings: Options) -> bool:

@@ -104,6 +104,21 @@ def is_accelerator(device: Device | None) -> bool:
 _probe = jax.jit(lambda: 0)
 
 
+def spare_host() -> Device:
+    """A CPU device with threads of its own. A callback that ran on JAX's would wait for the thread that it holds."""
+    if is_forked():
+        return local_devices(current_options())[0]
+    return _new_host()
+
+
+@cache
+def _new_host() -> Device:
+    # JAX has no public way to make a second client.
+    from jaxlib.xla_client import make_cpu_client
+
+    return make_cpu_client(asynchronous=False, num_devices=1).devices()[0]  # type: ignore[attr-defined]
+
+
 def is_enclosed() -> bool:
     """Whether this thread is in a caller's `jit` or `jax.set_mesh`, which would take over our own JAX calls."""
     return not jax.sharding.get_abstract_mesh().empty or is_traced(_probe())

@@ -301,16 +301,18 @@ def _called_back(*arrays: Array, function: Sealed, types: Any, order: int) -> li
     return [each.astype(like.dtype) for each, like in zip(found, types)]
 
 
+def has_host(context: Any) -> bool:
+    """Whether a program that is being lowered can call back."""
+    module = context.module_context
+    # XLA would gather a sharded program's arrays on one device, and warn of that whether or not they are needed.
+    return not module.lowering_parameters.for_export and getattr(module.axis_context, "num_devices", 1) == 1
+
+
 def _lowered_for_the_host(context: Any, *operands: Any, **parameters: Any) -> Any:
     def missing(*_: Array) -> list[Array]:
         return [jnp.full(each.shape, np.nan, each.dtype) for each in parameters["types"]]
 
-    module = context.module_context
-    # XLA would gather a sharded program's arrays on one device, and warn of that whether or not they are needed.
-    has_host = (
-        not module.lowering_parameters.for_export and getattr(module.axis_context, "num_devices", 1) == 1
-    )
-    function = partial(_called_back, **parameters) if has_host else missing
+    function = partial(_called_back, **parameters) if has_host(context) else missing
     return mlir.lower_fun(function, multiple_results=True)(context, *operands)
 
 

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from pgmjax.contraction.exact import is_deep
 from pgmjax.contraction.kernels.operands import Operands
 from pgmjax.contraction.network import Network, Task, joined
 from pgmjax.contraction.planning.plan import Plan, plan_for
@@ -44,6 +45,7 @@ class TracedJob:
     probed: bool
     dtype: np.dtype[Any]
     options: Options
+    may_be_masked: bool
 
     def __repr__(self) -> str:
         return f"<{self.task.kind} of {len(self.network.scopes)} tensors>"
@@ -106,6 +108,10 @@ class Call(NamedTuple):
     job: TracedJob
     owners: tuple[int | None, ...]
     wanted: tuple[int, ...] = ()
+
+    def crosses_masks(self, log_total: Array, limit: float, parts: Iterable[Array]) -> Array:
+        """The rows whose total, without the scales of the tables, is further below 0 than a `limit`."""
+        return is_deep(log_total, limit, parts) if self.job.may_be_masked else np.False_
 
     def gives_posterior(self, arrays: Arrays) -> bool:
         """Whether the gradient is the probes' own, which has its logarithm as one more result."""

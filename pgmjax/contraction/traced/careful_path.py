@@ -1,21 +1,23 @@
 """A call on scaled numbers, which is right at any magnitude, at zeros, and when the plan is sliced."""
 
-from functools import partial
+from functools import partial, reduce
 from math import prod
+from operator import and_
 from typing import Any, final
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from pgmjax.contraction.exact import depth_limit, doubted
 from pgmjax.contraction.kernels import costs
 from pgmjax.contraction.kernels.careful import CarefulProgram
 from pgmjax.contraction.kernels.operands import Operands, slice_states
 from pgmjax.contraction.runner.memory import rows_within
 from pgmjax.contraction.runner.tracing import in_float64, in_traced_tiles, mended
-from pgmjax.contraction.semiring import Scaled
+from pgmjax.contraction.semiring import REDOING, Scaled
 from pgmjax.contraction.traced.call import Arrays, Call, Flat, Found, PartGroup, places_of
-from pgmjax.core.arrays import Array
+from pgmjax.core.arrays import Array, nan_where
 from pgmjax.core.matrices import take
 
 # The rows of a tile, and the terms that take as long as starting a turn: on a CPU, and on an accelerator.
@@ -58,7 +60,7 @@ class CarefulPath:
         self.flat = Flat(call, copies, range(len(copies)), reads)
         self.sums = Flat(call, copies, call.wanted, reads)
         self.unrounded = None
-        if self.is_wide and arrays.scales is not None:
+        if (self.is_wide or REDOING.get()) and arrays.scales is not None:
             # The scales are a posterior's logarithms, negated. Float32 rounds -1e9 by 32, so they are found again.
             plain = Arrays(arrays.codes, arrays.parts)
             self.unrounded = CarefulPath(call._replace(wanted=(job.probes,)), plain, accelerated, self.tile)
@@ -71,13 +73,11 @@ class CarefulPath:
         )
         return Found(by_row, own | sums)
 
-    def mending(self, found: Found, doubted: Array) -> Found:
+    def mending(self, found: Found, rows: Array) -> Found:
         """What the fast path found, with the doubted rows done again."""
         own = {part: each for part, each in found.gradients.items() if part in self.own or part == LOGS}
         sums = {part: each for part, each in found.gradients.items() if part not in own}
-        (by_row, own), sums = mended(
-            self._tile, self._rows(), ((found.by_row, own), sums), doubted, self.tile
-        )
+        (by_row, own), sums = mended(self._tile, self._rows(), ((found.by_row, own), sums), rows, self.tile)
         return Found(by_row, own | sums)
 
     def _rows(self) -> Any:
@@ -97,7 +97,9 @@ class CarefulPath:
         wanted = {part: entries[part] for part in self.call.wanted}
         like = Found(weights, wanted | {LOGS: wanted[self.call.wanted[0]]} if self.posterior else wanted)
         by_row, found = (
-            in_float64(self._found, *arguments, like=like) if self.is_wide else self._found(*arguments)
+            in_float64(self._found, *arguments, like=like)
+            if self.is_wide and not REDOING.get()
+            else self._found(*arguments)
         )
         sums = {part: before + found.pop(part) for part, before in sums.items()}
         return (by_row, found), sums
@@ -132,7 +134,28 @@ class CarefulPath:
         if self.posterior:
             logs = jnp.minimum(found[self.call.wanted[0]], 0)
             found = {self.call.wanted[0]: jnp.exp(logs), LOGS: logs}
-        return Found(by_row, found)
+        masked = counted & self._crosses_masks(total.log()[0], numbers[0], directions, scales)
+        if self.call.wanted and not self.posterior:
+            found = {
+                part: nan_where(masked[:, None] if part in self.own else masked.any(), x)
+                for part, x in found.items()
+            }
+        return Found(doubted(by_row, masked), found)
+
+    def _crosses_masks(
+        self, log_total: Array, entries: Array, directions: Any, scales: Array | None
+    ) -> Array:
+        """The rows that need exact sums. A total alone keeps its digits, unless its exponent leaves the dtype."""
+        call, probes, dtype = self.call, self.call.job.probes, log_total.dtype
+        most = float(np.finfo(call.job.dtype).max) / 8
+        limit = min(most, depth_limit(dtype)) if call.wanted or directions else most
+        masked = call.crosses_masks(log_total, limit, [entries])
+        if scales is None:
+            return masked
+        # The derivative of a log-posterior is a posterior given that state, which may be behind a mask.
+        asked = [each[probes] != 0 for each in directions if probes in each and probes not in call.wanted]
+        deep = reduce(and_, asked, call.crosses_masks(-abs(scales), limit, ()))
+        return masked | deep.any(1) if deep.ndim else masked
 
     def _slices(
         self, numbers: list[Array], codes: Array, counted: Array, weights: Array, sums: Array

@@ -18,16 +18,18 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from pgmjax.contraction.exact import EXPANSIONS, can_redo, depth_limit, if_needed
 from pgmjax.contraction.kernels.operands import Operands
 from pgmjax.contraction.network import Indices, Network, Posterior, Ranked, Result, Task, volume
+from pgmjax.contraction.recurrence import any_of
 from pgmjax.contraction.runner.hosts import agreed
 from pgmjax.contraction.runner.tracing import on_devices
-from pgmjax.contraction.semiring import Values
+from pgmjax.contraction.semiring import REDOING, Values
 from pgmjax.contraction.tables import Segments, Tables
 from pgmjax.contraction.traced.call import Arrays, Call, Found, TracedJob
 from pgmjax.contraction.traced.careful_path import LOGS, CarefulPath
 from pgmjax.contraction.traced.fast_path import FastPath
-from pgmjax.core.arrays import Array, constant, stack_vectors, unshared
+from pgmjax.core.arrays import Array, constant, nan_where, stack_vectors, unshared
 from pgmjax.core.caching import PLANS
 from pgmjax.core.meshes import varying_alike
 from pgmjax.core.options import current_options, using
@@ -53,7 +55,7 @@ def evaluate(call: Call, arrays: Arrays, accelerated: bool) -> list[Array]:
         return [log_total, *[jnp.moveaxis(each, -1, 0) for each in jax.tree.leaves(states)]]
     careful = CarefulPath(call, arrays, accelerated)
     # A slice may weigh nothing and still have a derivative, which only the careful path keeps.
-    if differentiated and (plan.sliced or job.options.careful):
+    if REDOING.get() or (differentiated and (plan.sliced or job.options.careful)):
         by_row, gradients = careful.for_all()
     else:
         fast = FastPath(call, arrays, plan, accelerated)
@@ -107,16 +109,28 @@ def _shapes(*leaves: Any, call: Call, tree: Any) -> list[Any]:
     return [like.update(shape=shape, dtype=dtype, weak_type=False, sharding=whole) for shape, dtype in shapes]
 
 
+def _expanded(*leaves: Array, call: Call, tree: Any, accelerated: bool = False) -> list[Array]:
+    with using(call.job.options):
+        return evaluate(call, tree.unflatten(leaves), accelerated)
+
+
 def _lower(accelerated: bool, context: Any, *leaves: Any, call: Call, tree: Any) -> Any:
     def function(*leaves: Array) -> list[Array]:
-        return evaluate(call, tree.unflatten(leaves), accelerated)
+        found = _expanded(*leaves, call=call, tree=tree, accelerated=accelerated)
+        if not (call.job.may_be_masked and found[0].size):
+            return found
+        failed = found[0] == np.inf
+        if can_redo(context):
+            return if_needed(any_of(failed), partial(_expanded, call=call, tree=tree), leaves, found)
+        # The careful path has made the derivatives NaN already.
+        return [nan_where(failed, found[0]), *found[1:]]
 
     # The steps see one device's arrays, and nothing of a mesh.
     plain = [jax.core.ShapedArray(each.shape, each.dtype) for each in context.avals_in]
-    with using(call.job.options):
-        return mlir.lower_fun(function, multiple_results=True)(context.replace(avals_in=plain), *leaves)
+    return mlir.lower_fun(function, multiple_results=True)(context.replace(avals_in=plain), *leaves)
 
 
+EXPANSIONS[_CONTRACT.name] = _expanded
 mlir.register_lowering(_CONTRACT, partial(_lower, True))
 mlir.register_lowering(_CONTRACT, partial(_lower, False), platform="cpu")
 
@@ -277,7 +291,8 @@ def run_traced(network: Network, tables: Tables, task: Task, codes: Array, noise
         optimizer=tuple(map(tuple, optimizer)) if type(optimizer) is list else optimizer
     )
     layout = tables.signature, tables.is_traced.tobytes(), lengths, specs
-    key = network, task, layout, codes.shape[1], settings
+    masked = tables.log_reach > depth_limit(dtype) / 4
+    key = network, task, layout, masked, codes.shape[1], settings
 
     def make() -> Callable[..., Result]:
         ends = np.searchsorted(tables.bounds, np.cumsum([0, *lengths])).tolist()
@@ -289,6 +304,7 @@ def run_traced(network: Network, tables: Tables, task: Task, codes: Array, noise
             False,
             dtype,
             options,
+            masked,
         )
         job, own = _by_row(job, codes.shape[1])
         job, members = _merged(job, own, specs)

@@ -278,10 +278,9 @@ class ChainEngine(SequenceEngine):
     def k_best(self, sequences: Sequences, asked: Names, k: int) -> StateArrays:
         """Of the discrete ones, which must include all that are not leaves."""
         ground = self._ground(sequences, names := [name for name in asked if name in self.states])
-        best, states = walk(*ground.chain()) if k == 1 else k_best(*ground.chain(), k)
-        total, columns = self.log_prob(sequences), ground.path_columns(states, k)
-        xp = namespace(best, total)
-        share = xp.atleast_2d(best) + xp.atleast_2d(ground.offset) - finite(total)[None]
+        total = self.log_prob(sequences)
+        share, states = k_best(*ground.chain(), k, total - finite(ground.offset))
+        xp, columns = namespace(share), ground.path_columns(states, k)
         # Rounding must not give a probability above 1.
         share = share - constant(xp.maximum(share, 0))
         domain, codes = self._coded(names, columns, (sequences.steps, k, sequences.count))

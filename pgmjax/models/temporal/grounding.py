@@ -99,11 +99,16 @@ class Grounding:
         xp = namespace(self.live)
         linked = xp.concatenate([self.live[1:], xp.zeros_like(self.live[:1])])
         weights, is_log = self.later.cast(*self._weights)
-        padded = self.sequences.lengths is not None
-        seen = _where(self.live, self._seen, len(weights) - 1) if padded else self._seen
+        is_padded = self.sequences.lengths is not None
+        seen = _where(self.live, self._seen, len(weights) - 1) if is_padded else self._seen
         when = Times(namespace(seen).broadcast_to(seen, self.shape), linked, terms.picks)
+        count = len(opening_terms.tables)
+        addends = self.opening.addends | {count + at: each for at, each in self.later.addends.items()}
+        if self._addends:
+            padded = [namespace(each).pad(each, [(0, 1), (0, 0)]) for each in self._addends]
+            addends[count + len(terms.tables)] = tuple([self.later.cast(each, True)[0] for each in padded])
         return ChainShape(opening, later, is_log), ChainTables(
-            opening_terms, terms.tables, weights, when, self.nan_marker
+            opening_terms, terms.tables, weights, when, self.nan_marker, addends or None
         )
 
     def path_columns(self, states: States, draws: int) -> dict[Name, Array]:
@@ -196,6 +201,7 @@ class Grounding:
         apart = [(cpd, len(scope) == len(hidden)) for cpd, scope in zip(cpds, scopes) if scope <= {*hidden}]
         self._weights: tuple[Array, bool] = np.ones((1, states)), False
         self._seen: Array = np.zeros((1, 1), np.int32)
+        self._addends: list[Array] = []
         self.weight_source: tuple[TableCPD, Indices] | None = None
         dense = [(cpd, spans) for cpd, spans in apart if isinstance(cpd, Features) or cpd.continuous]
         # A traced weight stays a value, since its logarithm would lose the derivative at a zero.
@@ -206,7 +212,7 @@ class Grounding:
             terms = [self._densities(whole, cpd, _same) for cpd, _ in dense]
             terms += [((self.index(n),), w.logs.reshape(prod(self.shape), -1)) for n, w in scores.items()]
             parts = [_spread(whole, *term, hidden) for term in terms]
-            logs = sum(parts[1:], parts[0])
+            logs, self._addends = sum(parts[1:], parts[0]), parts if len(parts) > 1 else []
             self._weights = namespace(logs).concatenate([logs, np.zeros((1, states), logs.dtype)]), True
             self._seen = whole.known[whole.row_number()]
             return {id(each) for each in (*[cpd for cpd, _ in dense], *scores.values())}
@@ -256,7 +262,7 @@ class Grounding:
         elif name in self.leaves:
             terms.add(*self._with_gap(terms, cpd, window), source=cpd)
         elif cpd.as_table():
-            terms.add(self.indices(cpd.scope), *entries_of(cpd), source=cpd)
+            terms.add_table(cpd, self.indices(cpd.scope))
         else:
             self._require(cpd.ready.is_valid())
             terms.add_compact(cpd.ready, self.indices(cpd.scope), self.maximising)

@@ -13,7 +13,7 @@ from pgmjax.contraction.chain.slice import Slice, Terms, planned
 from pgmjax.contraction.network import Indices, arranger, strides
 from pgmjax.contraction.recurrence import unless_any
 from pgmjax.contraction.semiring import Logs, Semiring, Values
-from pgmjax.core.arrays import Array, is_traced, log, namespace
+from pgmjax.core.arrays import Array, constant, finite, is_traced, log, namespace
 from pgmjax.core.matrices import take
 from pgmjax.core.names import Names
 from pgmjax.factors.compact.base import SMALL, CompactCPD, Lowering, tabulate, whole_table
@@ -118,6 +118,8 @@ class Collector:
         self.is_log: list[bool] = []
         # For each term that is a CPD's table, that CPD and the term's indices, known ones included.
         self.sources: list[Any] = []
+        # For each term that is a CPD's logarithms, those and what rounding took from them.
+        self.addends: dict[int, tuple[Array, ...]] = {}
 
     def free(self, indices: Sequence[int]) -> Indices:
         """Those indices that are contracted."""
@@ -163,6 +165,20 @@ class Collector:
         self.picks.append(picks)
         self.is_log.append(is_log)
         self.sources.append(None if source is None else (source, tuple(scope)))
+
+    def add_table(self, cpd: TableCPD, scope: Sequence[int]) -> None:
+        """A CPD's table. A mask such as -1e9 has no digits for its row's normaliser, so that is kept beside it."""
+        table, is_log = entries_of(cpd)
+        self.add(scope, table, is_log, cpd)
+        if not is_log:
+            return
+        given, rounded = constant(cpd.settled().parameters), constant(self.cast(table, True)[0])
+        shift = rounded.max(-1, keepdims=True) - given.max(-1, keepdims=True)
+        lost = namespace(given).where(rounded == -np.inf, 0, finite(given) - finite(rounded) + shift)
+        self.addends[len(self.tables) - 1] = (
+            self.tables[-1],
+            self.cast(self.laid_out(scope, lost)[0], True)[0],
+        )
 
     def add_compact(self, cpd: CompactCPD, scope: Sequence[int], as_table: bool) -> None:
         """A compact CPD in its cheapest form or, for a maximum, which must not see auxiliary indices, as a table."""
