@@ -336,6 +336,14 @@ def test_counting_has_second_derivatives_by_likelihoods_of_zero(counting):
     assert_allclose(found, np.array([2, -5, 4, -1]) @ near / 1e-8, rtol=1e-4)
 
 
+def test_a_joint_posterior_in_several_worlds_of_which_one_is_impossible(counting):
+    people, asked, weights = {"person": 3}, ["Smokes(1)", "Cancer(0)"], np.ones((2, 3, 2))
+    weights[1, 2] = 0
+    with pytest.warns(pj.ImpossibleRowsWarning):
+        found = SMOKERS.query(people, asked, likelihood={"Smokes": weights})
+    assert_allclose(found.values, [SMOKERS.ground(people).query(asked).values, np.full((2, 2), np.nan)])
+
+
 def test_small_classes_may_be_quantified_exclusive_or_a_third_variable(counting):
     mln = pj.MarkovLogic(
         ["Votes(person, party!)", "Friends(person, person)", "Likes(person, party)"],

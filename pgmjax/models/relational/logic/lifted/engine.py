@@ -113,6 +113,7 @@ class LiftedEngine(GroundEngine):
     def joint(self, given: GivenWorlds, asked: list[str]) -> JointArrays:
         def counted(question: LiftedQuestion) -> JointArrays:
             total, both = [self._result(each, given) for each in answers.joint(self._weights, question)]
+            both = both.reshape(len(both), *[2] * len(asked), 2)
             return JointArrays(total, tuple(range(len(asked))), both[..., 1], lambda: both[..., 0])
 
         return self._either(given, counted, partial(super().joint, given, asked), atoms=asked)
