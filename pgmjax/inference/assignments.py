@@ -33,22 +33,26 @@ def most_probable(
 
     Z may cost far more than they do, so in a concrete call it is left `pending`.
     """
-    arrays = _most_probable(product, evidence, variables, k)
-    masked = crosses_masks(arrays.log_total, product, evidence, arrays.log_total.dtype)
+    masked, arrays = _most_probable(product, evidence, variables, k)
     if not (is_traced(masked) or masked.any()):
         return arrays
-    found = masked, arrays.log_prob, arrays.log_total, arrays.codes
-    log_prob, log_total, codes = exact_shares(found, _with_shares, product, evidence, (variables, k))
-    return StateArrays(log_total, codes, None, log_prob)
+    log_prob, codes = exact_shares(
+        (masked, arrays.log_prob, arrays.codes), _again, product, evidence, (variables, k)
+    )
+    return StateArrays(arrays.log_total, arrays.codes if product.tracers else codes, None, log_prob)
 
 
-def _with_shares(product: Product, evidence: Evidence, how: tuple[Indices, int | None]) -> tuple[Array, ...]:
-    log_total, codes, _, log_prob, *_ = _most_probable(product, evidence, *how)
-    return crosses_masks(log_total, product, evidence, log_total.dtype), log_prob, log_total, codes
+def _again(product: Product, evidence: Evidence, how: tuple[Indices, int | None]) -> tuple[Array, ...]:
+    masked, arrays = _most_probable(product, evidence, *how)
+    return masked, arrays.log_prob, arrays.codes
 
 
-def _most_probable(product: Product, evidence: Evidence, variables: Indices, k: int | None) -> StateArrays:
-    question = Question(product := product.levelled(), evidence, variables)
+def _most_probable(
+    given: Product, evidence: Evidence, variables: Indices, k: int | None
+) -> tuple[Array, StateArrays]:
+    """Which rows cross masks, and the states. Those are right anyway for traced tables, which are searched as given."""
+    product = given.levelled()
+    question = Question(given if given.tracers else product, evidence, variables)
     unknown, xp = question.shape.unknown, question.xp
     best, found = _best(question, k)
     log_total, states = xp.asarray(best), found if k is None else found.states
@@ -59,7 +63,8 @@ def _most_probable(product: Product, evidence: Evidence, variables: Indices, k: 
         weights = partial(_log_weights, Question(product, evidence, variables, True))
         whole = _log_whole(product, evidence, True)
         log_prob = weights(states) - whole if k is None else found.rescored(weights) - whole[None]
-        return StateArrays(log_total, codes, None, xp.asarray(log_prob))
+        masked = crosses_masks(whole, product, evidence, whole.dtype)
+        return masked, StateArrays(log_total, codes, None, xp.asarray(log_prob))
     # The caller may write to its own arrays before it reads the probability.
     soft = {variable: each.holding(each.entries.copy()) for variable, each in evidence.soft.items()}
     kept, settings = evidence._replace(codes=evidence.codes.copy(), soft=soft), current_options()
@@ -71,7 +76,8 @@ def _most_probable(product: Product, evidence: Evidence, variables: Indices, k: 
     log_ratios = np.zeros_like(best) if k is None else found.log_ratios
     arrays = StateArrays(log_total, codes, None, log_ratios, pending=log_prob_of_best)
     # Processes that share a sum must all take part in it.
-    return arrays if host_count(settings) == 1 else arrays.normalised()
+    arrays = arrays if host_count(settings) == 1 else arrays.normalised()
+    return crosses_masks(log_total, product, evidence, log_total.dtype), arrays
 
 
 def _log_whole(product: Product, evidence: Evidence, traced: bool) -> Array:

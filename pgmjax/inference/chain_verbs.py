@@ -72,7 +72,7 @@ class ChainQuestion:
         pairwise = self._cast(scores.pairwise)
         pairwise = xp.moveaxis(pairwise, 0, -1) if pairwise.ndim == 4 else pairwise[..., None]
         self.invalid = (
-            any_of(~(unary < np.inf) & live[:, None], (0, 1))
+            any_of(~(unary < np.inf).all(1) & live, (0,))
             | any_of(any_of(~(pairwise < np.inf), (1, 2)) & live[1:], (0,))
             | ((lengths[0] < 0) | (lengths[0] > length))
             | (False if evidence.invalid is None else evidence.invalid)

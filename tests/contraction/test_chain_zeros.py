@@ -151,7 +151,7 @@ def slope_of(verb):
     def posterior(moves, emission, seen):
         hmm = pj.HMM([1, 0, 0], moves, emission)
         if verb == "neighbours":
-            return hmm.smooth(seen)[[pj.previous("state"), "state"]].values[3, 0, 0]
+            return hmm.smooth(seen)[[pj.previous("state"), "state"]].values[-1, 0, 0]
         return getattr(hmm, verb)(seen)["state"].values[3, 0]
 
     return jax.jit(jax.grad(posterior))

@@ -118,7 +118,7 @@ def answer(
     if ask.kind == "tangent":
         # Storing arrays is most of the cost, so all else is made from two where it is read.
         sound, behind = backward("beta", scales=ahead.scales)
-        predicted, weights = chunks.unfolded(ahead.predicted), take(passes.weights, chain.times.seen)
+        predicted, weights = chunks.unfolded(ahead.predicted), chain.by_step(shape, passes.weights)
         times = way.semiring.times
         filtered = passes.over(times(predicted, weights), ahead.scales[..., None])
         slices = Slices(passes, chain, opening, filtered, passes.bounded(times(behind.beta, weights)))
@@ -233,8 +233,10 @@ class Slices:
         now = Terms(chain.first.tables, jax.tree.map(lambda picks: picks[0], chain.first.picks))
         nothing = xp.full_like(self.weighted_beta[0, :, :1], self.semiring.one)
         if passes.shape.weights_are_logs:
-            smoothed = passes.values(self.semiring.times(by_weight, take(passes.weights, chain.times.seen)))
-            weights = (smoothed * take(tangents[2], chain.times.seen)).sum(-1)
+            smoothed = passes.values(
+                self.semiring.times(by_weight, chain.by_step(passes.shape, passes.weights))
+            )
+            weights = (smoothed * chain.by_step(passes.shape, tangents[2])).sum(-1)
         else:
             weights = self._read(by_weight, chain.weights, chain.times.seen, tangents[2], False)
         first = along(self.first, now, tangents[0], nothing, self.weighted_beta[0]) + weights[0]

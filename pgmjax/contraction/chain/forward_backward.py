@@ -42,6 +42,8 @@ class ChainShape(NamedTuple):
     may_be_left_to_right: bool = True
     # Whether a total is `doubted` if every path crosses a mask. Whoever sets this has the results `mended`.
     may_be_masked: bool = False
+    # Whether the weights have a row for each step and sequence, in that order.
+    weights_in_order: bool = False
 
     @property
     def states(self) -> int:
@@ -93,6 +95,12 @@ class ChainTables(NamedTuple):
             return self, 0.0
         weights, tops = centred(self.weights)
         return self._replace(weights=weights), take(tops, self.times.seen).sum(0)
+
+    def by_step(self, shape: ChainShape, table: Array) -> Array:
+        """What each step reads of a table that is laid out as the weights are. In padding it means nothing."""
+        seen = self.times.seen
+        # This spares a gather, and a scatter in reverse mode.
+        return table[:-1].reshape(*seen.shape, -1) if shape.weights_in_order else take(table, seen)
 
     def logarithms(self, shape: ChainShape) -> list[Array]:
         """Those of the `numbers` that are logarithms."""

@@ -90,7 +90,9 @@ def _as_hmm(links: Links, weights: Array | None = None) -> tuple[ChainShape, Cha
         xp.concatenate([by_place(unary), np.zeros((1, size), unary.dtype)]),
         Times(xp.where(live, places, places.size), linked, terms.picks),
     )
-    shape = ChainShape(opening, step, True, may_be_left_to_right=False, may_be_masked=True)
+    shape = ChainShape(
+        opening, step, True, may_be_left_to_right=False, may_be_masked=True, weights_in_order=True
+    )
     offset = (tops[:, 0, 0] * live[1:]).sum(0)
     return shape, chain, doubted(offset, offset == -np.inf)
 

@@ -214,17 +214,25 @@ class FastPath:
             found = found._replace(
                 log_total=jnp.where(found.log_total > -_MASKED / 100, found.log_total, np.nan)
             )
-        found = found if self.plan.sliced else found._replace(log_total=self._checked(found.log_total))
+        found = (
+            found
+            if self.plan.sliced
+            else found._replace(
+                log_total=self._checked(
+                    found.log_total, [inputs.flat, *inputs.stacked, *[each.values for each in lying]]
+                )
+            )
+        )
         log_total = jnp.stack([found.log_total, *[each.log_scale for each in stacked + lying]]).sum(0)
         return found._replace(log_total=log_total), [each.slopes for each in stacked + lying]
 
-    def _checked(self, log_total: Array) -> Array:
+    def _checked(self, log_total: Array, entries: list[Array]) -> Array:
         """Totals without their scales, `doubted` where states were picked among ways that all cross a mask."""
         job = self.call.job
         if not job.picks:
             return log_total
         limit = depth_limit(job.dtype, len(self.plan.program.inputs))
-        return doubted(log_total, self.call.crosses_masks(log_total, limit, self.arrays.parts))
+        return doubted(log_total, self.call.crosses_masks(log_total, limit, entries))
 
     def _totals(self, flat: Array, codes: Array, noise: Array | None) -> Result:
         """For (columns, rows) codes: the totals without the flat tables' scales, and any states."""
@@ -247,7 +255,7 @@ class FastPath:
         flat, scaled = self._scaled_flat(dict(enumerate(self.arrays.parts)))
         noise = None if noise is None else jnp.moveaxis(noise, 0, -1)
         log_total, states = run_sliced(self.plan, partial(self._totals, flat), codes, noise)
-        log_total = self._checked(log_total) if self.plan.sliced else log_total
+        log_total = self._checked(log_total, [flat]) if self.plan.sliced else log_total
         return Result(log_total + self.flat.by_row([each.log_scale for each in scaled], codes), states)
 
     def derivatives(self) -> tuple[Found, Array]:
