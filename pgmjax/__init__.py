@@ -40,8 +40,8 @@ if TYPE_CHECKING:
     from pgmjax.factors.custom import DiscreteCPD as DiscreteCPD
     from pgmjax.factors.gaussian.canonical import CanonicalFactor as CanonicalFactor
     from pgmjax.factors.gaussian.gaussian import Gaussian as Gaussian
-    from pgmjax.factors.gaussian.gaussian import Mixture as Mixture
     from pgmjax.factors.gaussian.linear_gaussian import LinearGaussian as LinearGaussian
+    from pgmjax.factors.gaussian.mixture import Mixture as Mixture
     from pgmjax.factors.tables.block import FactorBlock as FactorBlock
     from pgmjax.factors.tables.factor import Factor as Factor
     from pgmjax.factors.tables.features import Feature as Feature
@@ -150,7 +150,7 @@ _HOMES = {
     "Marginals": "inference.results",
     "MarkovLogic": "models.relational.logic.model",
     "MarkovNetwork": "models.networks",
-    "Mixture": "factors.gaussian.gaussian",
+    "Mixture": "factors.gaussian.mixture",
     "MixtureCPD": "factors.composite",
     "Model": "models.model",
     "ModelError": "core.errors",

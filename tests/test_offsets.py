@@ -102,7 +102,7 @@ def in_a_sentence(offset):
     ]
 
 
-@pytest.mark.parametrize("answers", [in_a_field, in_a_sentence])
+@pytest.mark.parametrize("answers", [in_a_field, in_a_chain, in_a_sentence])
 @pytest.mark.parametrize("traced", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_in_a_models_own_scores(answers, traced):
     check(jax.jit(answers) if traced else answers, 1e-6 if traced else 1e-12)

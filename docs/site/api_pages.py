@@ -23,7 +23,7 @@ TOPICS = {
     "Gaussians": ("gaussians.md", "models.networks.GMRF factors.gaussian"),
     "Hybrid networks": (
         "hybrid.md",
-        "factors.gaussian.gaussian.Mixture factors.compact.logistic.ThresholdCPD",
+        "factors.gaussian.mixture factors.compact.logistic.ThresholdCPD",
     ),
     "Exponential families": ("families.md", "factors.families models.families"),
     "Extending": ("extending.md", "factors.cpd factors.custom factors.composite"),

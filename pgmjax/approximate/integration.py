@@ -15,7 +15,7 @@ from pgmjax.core.labels import picked
 from pgmjax.core.matrices import set_at
 from pgmjax.core.names import Name
 from pgmjax.core.parameters import scalar
-from pgmjax.factors.gaussian.gaussian import Mixture
+from pgmjax.factors.gaussian.mixture import Mixture
 from pgmjax.factors.tables.factor import Factor
 from pgmjax.inference.continuous.conditionals import HybridProduct
 from pgmjax.inference.continuous.elimination import GaussianElimination

@@ -48,8 +48,9 @@ from pgmjax.factors.compact.clause import Clause
 from pgmjax.factors.compact.contexts import ContextCPD
 from pgmjax.factors.cpd import ContinuousCPD, MixedOverParents, shown_moments
 from pgmjax.factors.gaussian.canonical import CanonicalFactor
-from pgmjax.factors.gaussian.gaussian import Gaussian, Mixture
+from pgmjax.factors.gaussian.gaussian import Gaussian
 from pgmjax.factors.gaussian.linear_gaussian import LinearGaussian
+from pgmjax.factors.gaussian.mixture import Mixture
 from pgmjax.factors.tables.block import FactorBlock
 from pgmjax.factors.tables.factor import Factor, Table
 from pgmjax.factors.tables.features import Feature

@@ -15,7 +15,8 @@ import numpy as np
 from pgmjax.core.aliases import FilePath
 from pgmjax.core.errors import Error, listing
 from pgmjax.factors.cpd import MixedOverParents
-from pgmjax.factors.gaussian.gaussian import Gaussian, Mixture
+from pgmjax.factors.gaussian.gaussian import Gaussian
+from pgmjax.factors.gaussian.mixture import Mixture
 from pgmjax.factors.tables.factor import Factor
 from pgmjax.io.source import replacing
 

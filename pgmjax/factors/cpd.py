@@ -154,10 +154,6 @@ class CPD(Module):
         """The `LinearGaussian` that it equals, if there is one. Engines can then integrate over its variables."""
         return None
 
-    @property
-    def _is_linear(self) -> bool:
-        return self.as_linear() is not None
-
     def has_update(self, guide: Guide) -> bool:
         """Whether `updated` can fit it. If not, a fit climbs the gradient of `expected_log_prob`."""
         return False

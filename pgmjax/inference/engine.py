@@ -23,7 +23,8 @@ from pgmjax.core.labels import GAP, Domain, picked
 from pgmjax.core.matrices import triangle, with_rank
 from pgmjax.core.names import Name, Names
 from pgmjax.core.options import options
-from pgmjax.factors.gaussian.gaussian import Gaussian, Mixture
+from pgmjax.factors.gaussian.gaussian import Gaussian
+from pgmjax.factors.gaussian.mixture import Mixture
 from pgmjax.factors.tables.factor import Factor, LazyLogs
 from pgmjax.inference.evidence import (
     NO_STATES,

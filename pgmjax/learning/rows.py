@@ -16,7 +16,7 @@ from pgmjax.core.labels import GAP, stateless
 from pgmjax.core.names import Name, Names, as_names
 from pgmjax.core.parameters import joined_columns
 from pgmjax.factors.cpd import ContinuousCPD, Sample
-from pgmjax.factors.gaussian.gaussian import Mixture
+from pgmjax.factors.gaussian.mixture import Mixture
 from pgmjax.inference.continuous.elimination import GaussianElimination
 from pgmjax.inference.continuous.joint import Integrals, Joint
 from pgmjax.inference.engine import query

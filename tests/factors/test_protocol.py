@@ -202,7 +202,6 @@ ARGUMENT_CHECKS = {
     "models/model.py": 1,
     "models/networks.py": 1,
     "models/temporal/hmm.py": 1,
-    "models/temporal/timed_chain.py": 1,  # No argument: a shortcut for tables, which `as_table` should pick.
 }
 
 

@@ -157,7 +157,7 @@ class FastPath:
             gathering,
             stacked,
             frozenset([tensor for tensor, part in part_of.items() if part in direct]),
-            [*self._in_stacks, self._coded, self._shared] if wanted else (),
+            [*self._in_stacks, self._coded, self._shared] if self.call.wanted else (),
             probes,
             frozenset() if probing else probes,
         )

@@ -16,7 +16,8 @@ from pgmjax.core.names import Name, Names
 from pgmjax.core.options import current_options
 from pgmjax.core.parameters import scalar
 from pgmjax.factors.families.functions import not_reparameterised
-from pgmjax.factors.gaussian.gaussian import Gaussian, Mixture
+from pgmjax.factors.gaussian.gaussian import Gaussian
+from pgmjax.factors.gaussian.mixture import Mixture
 from pgmjax.factors.tables.factor import Factor
 from pgmjax.inference.continuous.joint import (
     Discrete,

@@ -23,8 +23,9 @@ from pgmjax.factors.composite import IndependentCPD, MixtureCPD
 from pgmjax.factors.cpd import CPD, ContinuousCPD
 from pgmjax.factors.custom import DensityCPD, DiscreteCPD
 from pgmjax.factors.gaussian.canonical import CanonicalFactor
-from pgmjax.factors.gaussian.gaussian import Gaussian, Mixture
+from pgmjax.factors.gaussian.gaussian import Gaussian
 from pgmjax.factors.gaussian.linear_gaussian import LinearGaussian
+from pgmjax.factors.gaussian.mixture import Mixture
 from pgmjax.factors.tables.block import FactorBlock
 from pgmjax.factors.tables.factor import Factor
 from pgmjax.factors.tables.features import Feature, Term

@@ -26,7 +26,8 @@ from pgmjax.core.labels import Domain, default_states
 from pgmjax.core.matrices import product
 from pgmjax.core.names import Name, Names
 from pgmjax.factors.composite import selected
-from pgmjax.factors.gaussian.gaussian import Gaussian, Mixture
+from pgmjax.factors.gaussian.gaussian import Gaussian
+from pgmjax.factors.gaussian.mixture import Mixture
 from pgmjax.factors.tables.factor import Factor
 from pgmjax.inference.engine import StateArrays
 from pgmjax.inference.evidence import NO_STATES

@@ -235,13 +235,13 @@ def is_linear(template: TwoSlices) -> bool:
     """Whether it has continuous parents and no modes, so that one Kalman filter serves wherever the gaps are."""
     cpds = [*template.first.values(), *template.step.values()]
     has_parents = any(plain(name) not in template.states for name in template.parents)
-    return has_parents and all(cpd._is_linear for cpd in cpds)
+    return has_parents and all(cpd.as_linear() for cpd in cpds)
 
 
 def nonlinear(template: TwoSlices) -> Any:
     """A CPD that has a continuous variable and is no `LinearGaussian`, or None."""
     cpds = [*template.first.values(), *template.step.values()]
-    return next((cpd for cpd in cpds if cpd.continuous and not cpd._is_linear), None)
+    return next((cpd for cpd in cpds if cpd.continuous and not cpd.as_linear()), None)
 
 
 def made(belief: Belief | None) -> bool:

@@ -19,7 +19,8 @@ from pgmjax.core.labels import GAP
 from pgmjax.core.matrices import with_rank
 from pgmjax.core.names import Names
 from pgmjax.core.options import Options
-from pgmjax.factors.gaussian.gaussian import Gaussian, Mixture
+from pgmjax.factors.gaussian.gaussian import Gaussian
+from pgmjax.factors.gaussian.mixture import Mixture
 from pgmjax.inference.engine import StateArrays
 from pgmjax.inference.plan_summary import PlanSummary
 from pgmjax.models.temporal.discrete import SliceEngine

@@ -33,7 +33,8 @@ from pgmjax.core.labels import GAP, Domain
 from pgmjax.core.matrices import with_rank
 from pgmjax.core.names import Name, Names
 from pgmjax.core.options import current_options
-from pgmjax.factors.gaussian.gaussian import Gaussian, Mixture
+from pgmjax.factors.gaussian.gaussian import Gaussian
+from pgmjax.factors.gaussian.mixture import Mixture
 from pgmjax.factors.tables.factor import Factor
 from pgmjax.inference.engine import StateArrays
 from pgmjax.inference.plan_summary import PlanSummary

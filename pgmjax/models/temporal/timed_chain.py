@@ -310,7 +310,7 @@ class TimedChain(ChainEngine):
     def initial_logs(self, codes: Array) -> Array:
         """ln of the probability of starting in each of some joint states."""
         cpds: list[Any] = list(self.initial.cpds.values())
-        if is_traced(self.initial) and all(isinstance(cpd, TableCPD) for cpd in cpds):
+        if is_traced(self.initial) and all(cpd.as_table() for cpd in cpds):
             # Through the network's own verb, one impossible row would make the whole gradient NaN.
             return sum(
                 found if is_log else Values.log(found) for found, is_log in self._entries_at(cpds, codes)
