@@ -321,3 +321,14 @@ def test_second_derivatives_through_a_probability_whose_square_underflows(kind):
     # Each is the score itself, to within e**-60.
     assert_allclose(jax.jit(jax.value_and_grad(jax.grad(log_prob)))(-60.0), [1, 0], atol=1e-5)
     assert_allclose(jax.jit(jax.hessian(log_prob))(-60.0), 0, atol=1e-5)
+
+
+def test_the_gradient_by_tables_that_no_step_reads():
+    # The weights are of observed variables, so they are scalars beside the contraction that the gate needs.
+    causes = [pj.TableCPD(name, [], [0.5, 0.5]) for name in "abh"]
+    bn = pj.BayesianNetwork([*causes, pj.NoisyOr("y", list("abh"), [0.3, 0.6, 0.2])])
+
+    def log_prob(scores):
+        return bn.log_prob({"a": 1, "b": 0, "y": 1}, log_likelihood=dict(zip("ab", scores)))
+
+    assert_allclose(jax.jit(jax.grad(log_prob))(np.eye(2)), [[0, 1], [1, 0]])
