@@ -83,7 +83,7 @@ SCORES = np.cos(np.arange(12.0)).reshape(3, 2, 2).astype(np.float32)
 
 
 def in_a_field(offset):
-    tables = SCORES[0], offset + 0 * SCORES[1], SCORES[2]
+    tables = SCORES[0], offset + 0 * SCORES[1], offset + 0 * SCORES[2]
     return of_static(pj.MarkovNetwork([pj.Factor([t, t + 1], log_values=tables[t]) for t in range(3)]), 1)
 
 
@@ -106,3 +106,28 @@ def in_a_sentence(offset):
 @pytest.mark.parametrize("traced", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_in_a_models_own_scores(answers, traced):
     check(jax.jit(answers) if traced else answers, 1e-6 if traced else 1e-12)
+
+
+def needing_a_mask(mask):
+    """Every tree has a rule of two words, and all of those are masked."""
+    rules = np.cos(np.arange(9.0)).reshape(1, 3, 3)
+    masked = np.pad(np.ones((1, 2, 2)), [(0, 0), (1, 0), (1, 0)])
+    return pj.PCFG([0], rules * (1 - masked) + mask * masked, logits=True)
+
+
+def test_a_sentence_that_needs_a_masked_rule_is_right_or_refused():
+    def spans(mask):
+        return needing_a_mask(mask).marginals(None, log_likelihood=SCORES[:, 0]).stacked
+
+    assert_allclose(spans(-1e9), spans(-100), atol=1e-6)
+    with pytest.raises(pj.EvidenceError, match="give it as -inf"):
+        spans(-1e30)
+
+
+@pytest.mark.slow
+def test_the_gradient_of_such_a_sentence_is_right_or_nan():
+    slopes = jax.jit(
+        jax.grad(lambda scores, mask: needing_a_mask(mask).log_prob(None, log_likelihood=scores))
+    )
+    assert_allclose(slopes(SCORES[:, 0], -1e9), slopes(SCORES[:, 0], -100.0), atol=1e-5)
+    assert np.isnan(slopes(SCORES[:, 0], -1e30)).all()

@@ -66,7 +66,7 @@ def kl(source: Source, names: Names, cross: bool) -> Array:
         raise ModelError("chains are compared one by one, so there must be as many, of the same lengths")
 
     def answer(found: Array, own: Array, other: Array) -> Array:
-        return _answer(mine, nan_where(differ, own + theirs.marked(other)), found)
+        return _answer(mine, nan_where(differ, mine.xp.minimum(own, theirs.marked(other))), found)
 
     if mine.weights is None or not names:
         power = 2 + (0 < len(names) < len(mine.domain))

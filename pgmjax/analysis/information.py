@@ -358,7 +358,7 @@ def kl(source: Source, names: Names, cross: bool) -> Array:
             # The probability of the excluded states may underflow, but their number cannot.
             excluded = sums.greatest(sums.zeros[1], sums.zeros[0], differentiable=False) > 0.5
         their_total = theirs.ask(TOTAL).log_total
-        impossible = mine.impossible(log_total + their_total)
+        impossible = mine.impossible(mine.xp.minimum(log_total, their_total))
     with np.errstate(invalid="ignore"):
         found = mean + (their_total if cross else their_total - log_total)
         found = nan_where(_cancels(found, mine.xp.minimum(log_total, their_total), mean), found)

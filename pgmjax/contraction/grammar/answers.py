@@ -17,9 +17,9 @@ from pgmjax.contraction.grammar.trees import TERMS, read_trees
 from pgmjax.contraction.recurrence import any_in_batch, unless_any
 from pgmjax.contraction.runner.memory import check_result_fits, in_bytes, room_for
 from pgmjax.contraction.runner.run import Axes, Cost, call
-from pgmjax.contraction.runner.tracing import by_rows, mended
+from pgmjax.contraction.runner.tracing import by_rows, in_float64, mended
 from pgmjax.contraction.semiring import Logs, MaxPlus, Semiring, Values
-from pgmjax.core.arrays import Array, constant, namespace, traced_dtype, unshared
+from pgmjax.core.arrays import Array, constant, finite, marked_where, namespace, traced_dtype, unshared
 from pgmjax.core.errors import TooLarge
 from pgmjax.core.options import current_options
 
@@ -27,6 +27,8 @@ from pgmjax.core.options import current_options
 _ALIKE = 1.2
 # A CPU takes as many rows at a time as have about this many entries.
 _TILE = 2**22
+# The most that the score of a tree may be rounded by.
+_ROUNDING = 0.005
 
 
 class Rules(NamedTuple):
@@ -81,6 +83,11 @@ def trees(logs: Rules, batch: Batch, noise: Array | None, up_to: bool = False, k
     logs, batch = jax.tree.map(constant, (logs, batch))
     (nodes,), _ = _run(_trees, logs, batch, noise, (up_to, k), trees=k)
     return nodes[:, :, : 2 * batch.codes.shape[1] - 1]
+
+
+def is_too_deep(totals: Array) -> Array:
+    """Which totals of levelled scores are so low that their dtype cannot tell the trees apart."""
+    return (totals < -_ROUNDING / np.finfo(totals.dtype).eps) & (totals > -np.inf)
 
 
 # --- The kernels. Each gives a tuple of results by row, and any sums over the rows.
@@ -178,9 +185,17 @@ def _both(
 
 
 def _carefully(blocks: RuleBlocks, rows: Any, is_log: bool, with_rules: bool) -> tuple[Array, Outside]:
-    words, scores, lengths = rows
-    totals, found = _both(TreeWeights(blocks, words, scores), lengths, is_log, with_rules, Logs)
-    return totals, found._replace(doubted=jnp.ones_like(found.doubted))
+    """In logarithms, and in float64, which keeps some digits where every tree has a rule masked by -1e9."""
+
+    def in_logs(blocks: RuleBlocks, rows: Any) -> tuple[Array, Outside]:
+        totals, found = _both(TreeWeights(blocks, *rows[:2]), rows[2], is_log, with_rules, Logs)
+        lost = is_too_deep(totals - finite(constant(rows[1]).max(-1)).sum(1))
+        return totals, jax.tree.map(
+            lambda each: jax.vmap(marked_where)(lost, each), found._replace(doubted=None)
+        )
+
+    totals, found = in_float64(in_logs, blocks, rows)
+    return totals, found._replace(doubted=jnp.ones_like(totals, bool))
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(2, 3))

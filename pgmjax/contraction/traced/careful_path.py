@@ -135,6 +135,9 @@ class CarefulPath:
             logs = jnp.minimum(found[self.call.wanted[0]], 0)
             found = {self.call.wanted[0]: jnp.exp(logs), LOGS: logs}
         masked = counted & self._crosses_masks(total.log()[0], numbers[0], directions, scales)
+        if not self.pairs.order:
+            # Tables that are masked whole can take the total out of range.
+            masked |= counted & self.call.crosses_masks(by_row, float(np.finfo(job.dtype).max), numbers[:1])
         if self.call.wanted and not self.posterior:
             found = {
                 part: nan_where(masked[:, None] if part in self.own else masked.any(), x)

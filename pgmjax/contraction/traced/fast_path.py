@@ -223,8 +223,15 @@ class FastPath:
                 )
             )
         )
-        log_total = jnp.stack([found.log_total, *[each.log_scale for each in stacked + lying]]).sum(0)
+        log_total = self._with_scales(found.log_total, *[each.log_scale for each in stacked + lying])
         return found._replace(log_total=log_total), [each.slopes for each in stacked + lying]
+
+    def _with_scales(self, log_total: Array, *log_scales: Array) -> Array:
+        """Their sum. Tables that are masked whole can take it out of range, which must not look impossible."""
+        whole = sum(log_scales, log_total)
+        if not self.call.job.may_be_masked:
+            return whole
+        return doubted(whole, (whole == -np.inf) & (log_total > -np.inf))
 
     def _checked(self, log_total: Array, entries: list[Array]) -> Array:
         """Totals without their scales, `doubted` where states were picked among ways that all cross a mask."""
@@ -256,7 +263,9 @@ class FastPath:
         noise = None if noise is None else jnp.moveaxis(noise, 0, -1)
         log_total, states = run_sliced(self.plan, partial(self._totals, flat), codes, noise)
         log_total = self._checked(log_total, [flat]) if self.plan.sliced else log_total
-        return Result(log_total + self.flat.by_row([each.log_scale for each in scaled], codes), states)
+        return Result(
+            self._with_scales(log_total, self.flat.by_row([each.log_scale for each in scaled], codes)), states
+        )
 
     def derivatives(self) -> tuple[Found, Array]:
         """The call's results, and the rows that are vouched for. The others add nothing to a shared gradient."""
@@ -278,7 +287,10 @@ class FastPath:
         for at, *adjoints in zip(wanted, *map(self.sums_at.unravel, sums)):
             both = [{0: adjoint, 1: each[at].slopes} for adjoint, each in zip(adjoints, scaled)]
             found.update(self.flat.groups[at].split(pairs.apply(lambda both: both[0] * both[1], both)[-1]))
-        by_row += 0 if pairs.order else self.flat.by_row([each.log_scale for each in scaled[0]], codes)
+        if not pairs.order:
+            by_row = self._with_scales(
+                by_row, self.flat.by_row([each.log_scale for each in scaled[0]], codes)
+            )
         return Found(by_row, found), vouched
 
     def _wanted(self, groups: list[PartGroup]) -> list[PartGroup]:

@@ -16,13 +16,14 @@ from pgmjax.core.arrays import (
     finite,
     is_traced,
     marked_unless,
+    marked_where,
     namespace,
     nan_where,
     traced_dtype,
     uniform,
 )
 from pgmjax.core.caching import lazy
-from pgmjax.core.errors import TooLarge
+from pgmjax.core.errors import EvidenceError, TooLarge
 from pgmjax.core.labels import GAP
 from pgmjax.core.options import current_options
 from pgmjax.inference.engine import BaseEngine, StateArrays
@@ -55,7 +56,7 @@ class GrammarEngine(BaseEngine[GivenSentences, None]):
             within = np.arange(logs.shape[1])[None] < given.batch.lengths[:, None]
             return namespace(logs).where(within[:, :, None, None] & within[:, None, :, None], logs, -np.inf)
 
-        return _marked(given, totals), spans, in_logs
+        return _with_digits(_marked(given, totals)), spans, in_logs
 
     def best(self, given: GivenSentences, asked: None) -> StateArrays:
         found = self.k_best(given, asked, 1)
@@ -65,7 +66,7 @@ class GrammarEngine(BaseEngine[GivenSentences, None]):
         batch = given.batch
         advice = "Ask for a smaller k, or about fewer sentences at a time."
         check_result_fits(16 * batch.codes.size * k, advice=advice)
-        totals, nodes = self.log_prob(given), answers.trees(self.logs, batch, None, k=k)
+        totals, nodes = _with_digits(self.log_prob(given)), answers.trees(self.logs, batch, None, k=k)
         nodes = _with_words(nodes, batch.codes)
         return StateArrays(totals, nodes.T, log_prob=self.scored(nodes, batch.scores, totals).T)
 
@@ -73,7 +74,7 @@ class GrammarEngine(BaseEngine[GivenSentences, None]):
         batch, dtype = given.batch, traced_dtype(self.grammar, given.batch, seed)
         check_result_fits(16 * batch.codes.size * draws, advice="Ask for fewer draws at a time.")
         # A new sentence is scored under the whole grammar, whose total is 1.
-        over = totals = np.zeros(1) if given.up_to else self.log_prob(given)
+        over = totals = np.zeros(1) if given.up_to else _with_digits(self.log_prob(given))
         noise = uniform(seed, (*batch.codes.shape, max(draws, 1), 2), dtype)
         nodes = answers.trees(self.logs, batch, noise, given.up_to)
         if given.up_to:
@@ -121,6 +122,19 @@ class GrammarEngine(BaseEngine[GivenSentences, None]):
 
 def _marked(given: GivenSentences, totals: Array) -> Array:
     return marked_unless(given.valid, totals) if is_traced(totals) else totals
+
+
+def _with_digits(totals: Array) -> Array:
+    """Refuse the sentences whose every parse has a masked rule, since that rounds away the other rules."""
+    lost = answers.is_too_deep(totals)
+    if is_traced(totals):
+        return marked_where(lost, totals)
+    for row in np.flatnonzero(lost)[:1]:
+        raise EvidenceError(
+            f"every parse of sentence {row} scores about {totals[row]:.3g}, which rounds away the differences "
+            "between them. If that is a mask, give it as -inf."
+        )
+    return totals
 
 
 # --- Trees, as (rows, draws, nodes, 4) codes.
