@@ -421,3 +421,12 @@ def test_fit_counts(hidden):
     assert objective(fit.model.weights) > max(
         objective(fit.model.weights + step) for step in [*steps, *-steps]
     )
+
+
+@pytest.mark.parametrize("weight", [1e9, 1e30])
+def test_a_huge_weight_is_a_hard_formula(weight):
+    """Then either all smoke, and any friendships will do, or none does; the rest weigh under 2^-299 as much."""
+    mln = pj.MarkovLogic(["S(p)", "F(p, p)"], ["S(x) ^ F(x, y) => S(y)", "S(x)"], [weight, -0.001])
+    assert_allclose(mln.marginals({"p": 300}, attributes="S")["S"][True], expit(-0.3), atol=1e-9)
+    assert_allclose(mln.log_prob({"p": 300}, {"S": [True] + [None] * 299}), np.log(expit(-0.3)), atol=1e-9)
+    assert_allclose(mln.log_partition({"p": 300}), 300**2 * (weight + np.log(2)))

@@ -40,6 +40,7 @@ from pgmjax.models.relational.logic.lifted.counts import (
     count_vectors,
     crowd_counts,
     entries_at,
+    left_out,
     net,
     objects_in,
     outside,
@@ -150,7 +151,7 @@ def _traced(
 ) -> tuple[Any, Any]:
     """An answer in logarithms and in values. Outside `jit` too it is one program, and not one for each operation."""
     census = question.census
-    total = partial(_total, census=census) if function in (_best, _shares) else None
+    total = partial(_levelled_total, census=census) if function in (_best, _shares) else None
     whole = census.graph.kept.get(
         ("traced", function, census, static),
         lambda: jax.jit(
@@ -202,8 +203,19 @@ def log_total(weights: Array, question: LiftedQuestion, whole: Census | None = N
 
 
 def _total(weights: Array, evidence: EvidenceLogs, census: Census, whole: Census | None = None) -> Array:
-    total = summed(weights, evidence, census).log_total
-    return total if whole is None else over(total, _total(weights, {}, whole))
+    total = _levelled_total(weights, evidence, census)
+    if whole is not None:
+        total = over(total, _levelled_total(weights, {}, whole))
+    return total + _offset(weights, census, whole)
+
+
+def _levelled_total(weights: Array, evidence: EvidenceLogs, census: Census) -> Array:
+    return summed(weights, evidence, census).log_total
+
+
+def _offset(weights: Array, census: Census, whole: Census | None) -> Array:
+    """What a levelled total lacks, or its share of a `whole`. The counts cancel exactly before they are weighed."""
+    return ((left_out(weights, census) - (0 if whole is None else left_out(weights, whole))) * weights).sum()
 
 
 def joint(weights: Array, question: LiftedQuestion) -> tuple[Array, Array]:
@@ -286,12 +298,17 @@ def expected_counts(weights: Array, question: LiftedQuestion) -> tuple[float, Ar
 def _expected(
     weights: Array, evidence: EvidenceLogs, census: Census, whole: Census | None = None
 ) -> tuple[Array, Array]:
-    shares = summed(weights, evidence, census)
-    expected = reduce(sub, [_true_groundings(weights, each, census) for each in by_sign(shares, census)])
-    if whole is None:
-        return shares.log_total, expected
-    total, usual = _expected(weights, {}, whole)
-    return over(shares.log_total, total), expected - usual
+    def levelled(evidence: EvidenceLogs, census: Census) -> tuple[Array, Array]:
+        shares = summed(weights, evidence, census)
+        return shares.log_total, reduce(
+            sub, [_true_groundings(weights, each, census) for each in by_sign(shares, census)]
+        )
+
+    total, expected = levelled(evidence, census)
+    if whole is not None:
+        everything, usual = levelled({}, whole)
+        total, expected = over(total, everything), expected - usual
+    return total + _offset(weights, census, whole), expected
 
 
 def _true_groundings(weights: Array, shares: Shares, census: Census) -> Array:
@@ -371,7 +388,7 @@ def best(weights: Array, question: LiftedQuestion) -> tuple[Array, Array, Array]
 
 def _best(weights: Array, evidence: EvidenceLogs, census: Census) -> tuple[Shares, Array]:
     shares = _shares(weights, evidence, census, MaxPlus)
-    return shares, over(shares.log_total, _total(weights, evidence, census))
+    return shares, over(shares.log_total, _levelled_total(weights, evidence, census))
 
 
 def draws(weights: Array, question: LiftedQuestion, number: int, seed: Any) -> tuple[Array, Array]:

@@ -8,7 +8,7 @@ All numbers are logarithms. An array's first axis is the worlds, or has length 1
 
 from collections.abc import Callable, Mapping, Sequence
 from itertools import combinations_with_replacement
-from math import prod
+from math import comb, prod
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -17,7 +17,7 @@ from scipy.special import gammaln
 from pgmjax.contraction.recurrence import loop
 from pgmjax.contraction.semiring import Logs, Semiring
 from pgmjax.core.arrays import Array, finite, log, namespace, within_runs
-from pgmjax.core.matrices import product
+from pgmjax.core.matrices import add_at, product, with_rank
 from pgmjax.models.relational.logic.lifted import signs, witnesses
 from pgmjax.models.relational.logic.lifted.cells import Piece, Scope, Search, SearchPart
 from pgmjax.models.relational.logic.lifted.census import Census, ObjectBlock
@@ -70,6 +70,7 @@ def crowd_counts(block: ObjectBlock, counts: Array) -> Array:
 class Shares(NamedTuple):
     """Log-probabilities that multiply to a world's. For `MaxPlus` they are 0 at the best choice.
 
+    log_total: less the weight of the groundings that are `left_out`.
     counts: (worlds, contexts, the joint count vectors of all blocks).
     steps: for each block, (objects after the crowd, worlds, contexts, cells, vectors): an object's cell,
         given the counts with it and those before it.
@@ -94,7 +95,7 @@ def summed(weights: Array, evidence: EvidenceLogs, census: Census, semiring: Sem
     for scope, own in graph.pieces.items():
         starts = np.cumsum([len(piece.atoms) for piece in own])[:-1].tolist()
         given = xp.split(evidence[scope], starts, 2) if scope in evidence else [None] * len(own)
-        tables = [_table(piece, weights, logs) for piece, logs in zip(own, given)]
+        tables = [_table(_levelled(piece, weights), weights, logs) for piece, logs in zip(own, given)]
         sums = [semiring.total(table, -1) for table in tables]
         pieces[scope] = [over(table, total[..., None]) for table, total in zip(tables, sums)]
         totals[scope] = sum(sums[1:], sums[0])
@@ -158,6 +159,30 @@ def objects_in(scope: Scope, counts: Mapping[str, Array]) -> Array:
     return first[..., None] * (
         second[:, None] - np.eye(first.shape[1], second.shape[1]) * (scope[0] == scope[1])
     )
+
+
+def _best_counts(piece: Piece, weights: Array) -> Array:
+    """For each of a piece's formulas, the number of true groundings that its weight favours."""
+    features = piece.features.reshape(piece.allowed.size, len(piece.formulas))
+    return namespace(weights).where(weights[piece.formulas] > 0, features.max(0, initial=0), 0)
+
+
+def _levelled(piece: Piece, weights: Array) -> Piece:
+    """With only the groundings that cost weight counted. A weight of 1e9 on the others would round away the rest."""
+    return piece._replace(
+        features=piece.features - with_rank(_best_counts(piece, weights), piece.features.ndim)
+    )
+
+
+def left_out(weights: Array, census: Census) -> Array:
+    """How many true groundings of each formula `summed` does not weigh. They are the same in every world."""
+    counts = namespace(weights).zeros(len(weights))
+    for scope, pieces in census.graph.pieces.items():
+        sizes = [int(census.sizes(kind).sum()) for kind in scope]
+        tuples = comb(sizes[0], 2) if len(set(scope)) < len(scope) else prod(sizes)
+        for piece in pieces:
+            counts = add_at(counts, piece.formulas, float(tuples) * _best_counts(piece, weights))
+    return counts
 
 
 def _table(piece: Piece, weights: Array, evidence: Array | None) -> Array:
