@@ -6,7 +6,7 @@ import jax
 import pytest
 
 import pgmjax as pj
-from pgmjax.contraction import exact
+from pgmjax.contraction.runner import tracing
 
 # The library must never rely on silent broadcasting between ranks.
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -14,7 +14,7 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_compilation_cache_dir", str(Path(__file__).parents[1] / ".jax_cache"))
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 # Programs are those that a user without that cache gets.
-exact._caches = lambda: False
+tracing._has_cache = lambda: False
 
 
 def pytest_addoption(parser):

@@ -24,7 +24,7 @@ from pgmjax.contraction.interpreter import COMPARISONS, MOVES, Interpreter, is_f
 from pgmjax.contraction.recurrence import any_in_batch, any_of, unless_any
 from pgmjax.contraction.runner.devices import in_precision, on_device, spare_host
 from pgmjax.contraction.runner.sealed import Sealed, bound, replaced, sealing
-from pgmjax.contraction.runner.tracing import for_host, has_host, on_host
+from pgmjax.contraction.runner.tracing import for_host, has_host, on_host, spares_callbacks
 from pgmjax.contraction.semiring import REDOING
 from pgmjax.core.arrays import Array, constant, is_traced, marked_where, namespace, nan_where, unshared
 from pgmjax.core.caching import Cache
@@ -236,13 +236,8 @@ def if_needed(
 
 
 def can_redo(context: Any) -> bool:
-    """Whether a program may call the host. That would keep the whole of it out of JAX's persistent cache."""
-    return has_host(context) and not _caches()
-
-
-def _caches() -> bool:
-    config: Any = jax.config
-    return bool(config.jax_compilation_cache_dir and config.jax_enable_compilation_cache)
+    """Whether a program that is being lowered may call the host for its rare rows."""
+    return has_host(context) and spares_callbacks()
 
 
 # Its first two operands say whether it is needed at all, and whether its derivatives are. If not, it gives zeros.

@@ -14,6 +14,7 @@ from scipy.special import logsumexp
 
 import pgmjax as pj
 from pgmjax.contraction import exact
+from pgmjax.contraction.runner import tracing
 
 slow = pytest.mark.slow
 LEAST = float(np.finfo(np.float32).min)
@@ -127,7 +128,7 @@ def test_the_derivative_of_a_log_posterior_that_is_behind_a_mask():
 
 
 def test_without_a_host_float32_has_float64_and_then_nan(monkeypatch):
-    monkeypatch.setattr(exact, "_caches", lambda: True)
+    monkeypatch.setattr(tracing, "_has_cache", lambda: True)
     ask = jax.jit(jax.vmap(jax.grad(lambda unary, pairs: pj.chain(unary[:3], pairs).log_partition())))
     unary, pairs = map(np.stack, zip(scores(-1e9), scores(-1e30), scores(-1.0)))
     assert "callback" not in ask.lower(unary, pairs).as_text()

@@ -19,7 +19,7 @@ from pgmjax.contraction.runner.kernel import History, Kernel, Place, Route
 from pgmjax.contraction.runner.memory import check_result_fits, for_concrete, in_bytes, memory_limit
 from pgmjax.contraction.runner.run import Compiled, run
 from pgmjax.contraction.runner.tiles import cast, even_tile
-from pgmjax.contraction.runner.tracing import by_rows, concretely, for_host, shared_out
+from pgmjax.contraction.runner.tracing import by_rows, concretely, for_host, shared_out, spares_callbacks
 from pgmjax.core.arrays import Array, namespace, traced_dtype
 from pgmjax.core.caching import PLANS
 from pgmjax.core.errors import TooLarge
@@ -137,9 +137,10 @@ def plan_job(
         )
     if plan is None:
         plan = _schedule(pattern, free, forms * (1 if shared else rows), traced)
-    # A callback keeps a program out of JAX's persistent cache. Only free variables that share a row can be loose.
+    # Only free variables that share a row can lose all their digits.
     is_loose = traced and stiff and np.bincount(pattern.rows[free[pattern.columns]]).max(initial=0) > 1
-    return EliminationJob(pattern, plan, want, shared, roots, traced, host=for_host() if is_loose else None)
+    host = for_host() if is_loose and spares_callbacks() else None
+    return EliminationJob(pattern, plan, want, shared, roots, traced, host=host)
 
 
 def _schedule(pattern: Pattern, free: Array, matrices: int, compiled: bool) -> FrontSchedule:

@@ -301,6 +301,16 @@ def _called_back(*arrays: Array, function: Sealed, types: Any, order: int) -> li
     return [each.astype(like.dtype) for each, like in zip(found, types)]
 
 
+def spares_callbacks() -> bool:
+    """Whether a callback that is seldom needed costs nothing. It would keep its program out of a persistent cache."""
+    return not _has_cache()
+
+
+def _has_cache() -> bool:
+    config: Any = jax.config
+    return bool(config.jax_compilation_cache_dir and config.jax_enable_compilation_cache)
+
+
 def has_host(context: Any) -> bool:
     """Whether a program that is being lowered can call back."""
     module = context.module_context
