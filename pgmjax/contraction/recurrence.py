@@ -81,7 +81,8 @@ def any_in_batch(flags: Array) -> Array:
 
 @jax.custom_batching.custom_vmap
 def _any_in_vmap(flags: Array) -> Array:
-    return any_of(flags)
+    # Across the devices of a mesh, XLA reduces this in place, but would gather the flags for `any_of`.
+    return flags.any()
 
 
 @_any_in_vmap.def_vmap

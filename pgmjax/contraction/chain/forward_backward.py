@@ -249,7 +249,7 @@ class ForwardBackward:
     ) -> Forward:
         """The forward pass, from the prediction of the first of these steps.
 
-        On values, most normalisers are held fixed under differentiation. One may rest on a tiny probability p that
+        On values, most normalisers take the prediction as fixed under differentiation. One may rest on a tiny probability p that
         later steps rule out, and its derivative of 1 / p would then cancel only to rounding. So the `filtered`
         beliefs have the derivatives of posteriors only if they are `final`.
         """
@@ -270,8 +270,11 @@ class ForwardBackward:
             (before, lost, clear), (now, moves) = carry, inputs
             weights, linked = take(self.weights, now.seen), now.linked[:, None]
             weighed, possible = semiring.times(before, weights), take(self.possible, now.seen)
-            total = self.norm(weighed, 1)
-            scale = total if moves is None else xp.where(moves | ~now.linked, total, constant(total))
+            scale = total = self.norm(weighed, 1)
+            if moves is not None:
+                # It still follows the weights, since an outlier gives those a huge derivative that must cancel here.
+                held = self.norm(semiring.times(constant(before), weights), 1)
+                scale = xp.where(moves | ~now.linked, total, held)
             belief = lifted = self.over(weighed, scale[:, None])
             if tracked:
                 floors = xp.where(possible & (before + lost > 0), self.floor, 0)
