@@ -160,7 +160,7 @@ assert np.allclose(jax.jit(lambda u: pj.chain(u, pairs).marginals().stacked)(una
 
 @slow
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs Linux")
-def test_the_host_does_not_wait_for_the_thread_that_called_it():
+def test_a_program_on_one_core_does_not_wait_for_the_host():
     subprocess.run([sys.executable, "-c", ON_ONE_CORE], check=True, timeout=200)
 
 

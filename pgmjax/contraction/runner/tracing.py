@@ -3,6 +3,7 @@
 Rows are the first axis of every array in a tile.
 """
 
+import os
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -302,8 +303,12 @@ def _called_back(*arrays: Array, function: Sealed, types: Any, order: int) -> li
 
 
 def spares_callbacks() -> bool:
-    """Whether a callback that is seldom needed costs nothing. It would keep its program out of a persistent cache."""
-    return not _has_cache()
+    """Whether a callback that is seldom needed does no harm. It would keep its program out of a persistent cache.
+
+    On one core it can hang: JAX copies its large arguments on the one thread, which the callback holds.
+    """
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return cores != 1 and not _has_cache()
 
 
 def _has_cache() -> bool:
