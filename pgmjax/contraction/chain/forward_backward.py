@@ -249,9 +249,9 @@ class ForwardBackward:
     ) -> Forward:
         """The forward pass, from the prediction of the first of these steps.
 
-        On values, most normalisers take the prediction as fixed under differentiation. One may rest on a tiny probability p that
-        later steps rule out, and its derivative of 1 / p would then cancel only to rounding. So the `filtered`
-        beliefs have the derivatives of posteriors only if they are `final`.
+        On values, most normalisers take the prediction as fixed under differentiation. It may rest on a tiny
+        probability p that later steps rule out, and a derivative of 1 / p would then cancel only to rounding. So the
+        `filtered` beliefs have the derivatives of posteriors only if they are `final`.
         """
         xp, semiring, move, tracked = (
             self.xp,

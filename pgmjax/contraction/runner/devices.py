@@ -59,8 +59,8 @@ def cores_allowed() -> float:
 Device: TypeAlias = Any
 
 _HOST = "cpu"
-_VISIBLE = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-CORES = math.ceil(min(_VISIBLE, cores_allowed()))
+VISIBLE_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+CORES = math.ceil(min(VISIBLE_CORES, cores_allowed()))
 
 # A fork copies none of JAX's threads, so a child that uses its parent's JAX waits for them for ever.
 _IMPORTED_IN = os.getpid()

@@ -3,7 +3,6 @@
 Rows are the first axis of every array in a tile.
 """
 
-import os
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -14,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.interpreters import batching, mlir
 
-from pgmjax.contraction.runner.devices import in_precision, is_enclosed
+from pgmjax.contraction.runner.devices import VISIBLE_CORES, in_precision, is_enclosed
 from pgmjax.contraction.runner.memory import room_for
 from pgmjax.contraction.runner.sealed import Sealed, bound, of_traced, replaced, sealing
 from pgmjax.contraction.runner.tiles import even_tile, has_rows, map_axes, padded
@@ -307,8 +306,7 @@ def spares_callbacks() -> bool:
 
     On one core it can hang: JAX copies its large arguments on the one thread, which the callback holds.
     """
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return cores != 1 and not _has_cache()
+    return VISIBLE_CORES > 1 and not _has_cache()
 
 
 def _has_cache() -> bool:
