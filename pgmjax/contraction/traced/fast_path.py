@@ -214,15 +214,9 @@ class FastPath:
             found = found._replace(
                 log_total=jnp.where(found.log_total > -_MASKED / 100, found.log_total, np.nan)
             )
-        found = (
-            found
-            if self.plan.sliced
-            else found._replace(
-                log_total=self._checked(
-                    found.log_total, [inputs.flat, *inputs.stacked, *[each.values for each in lying]]
-                )
-            )
-        )
+        if not self.plan.sliced:
+            entries = [inputs.flat, *inputs.stacked, *[each.values for each in lying]]
+            found = found._replace(log_total=self._checked(found.log_total, entries))
         log_total = self._with_scales(found.log_total, *[each.log_scale for each in stacked + lying])
         return found._replace(log_total=log_total), [each.slopes for each in stacked + lying]
 
