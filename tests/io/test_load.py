@@ -12,6 +12,8 @@ ZIPPED = gzip.compress(GARDEN.encode())
 @pytest.mark.parametrize(
     ("name", "content", "count"),
     [("a.BIF", GARDEN, 3), ("a.uai.Bif.GZ", ZIPPED, 3), ("a.Uai.gz", gzip.compress(FIELD.encode()), 4)],
+    # Gzip writes the time, so ids made from its bytes would differ between parallel workers.
+    ids=range(3),
 )
 def test_the_extension_picks_the_format(tmp_path, name, content, count):
     path = write(tmp_path, name, content)
