@@ -227,6 +227,15 @@ mlir.register_lowering(_IN_FLOAT64, partial(_lowered, np.float32), platform="tpu
 
 # --- NumPy work under a caller's trace.
 
+# JAX copies a callback's argument of over 100 kB on a thread of its pool. On one core, the callback holds the only one.
+_PIECE = 2**16
+
+
+def _in_pieces(array: Array) -> list[Array]:
+    if VISIBLE_CORES > 1 or (most := _PIECE // array.dtype.itemsize) >= array.size:
+        return [array]
+    return jnp.split(array.ravel(), list(range(most, array.size, most)))
+
 
 def on_host(
     function: Callable[..., Sequence[Array]],
@@ -244,17 +253,17 @@ def on_host(
     is_wide = dtype == np.float64
     packed = [is_wide and each.dtype.kind == "f" for each in arrays]
 
-    def callback(*raw: Array) -> list[Array]:
-        own = [
-            np.ascontiguousarray(a).view(dtype)[..., 0] if p else np.asarray(a) for a, p in zip(raw, packed)
-        ]
+    def callback(*pieces: list[Array]) -> list[Array]:
+        whole = [np.concatenate(each, None).reshape(shape) for each, shape in zip(pieces, sent)]
+        own = [a.view(dtype)[..., 0] if p else a for a, p in zip(whole, packed)]
         found = [np.array(each, dtype, order="C") for each in function(*own)]
         return [each[..., None].view(np.uint8) for each in found] if is_wide else found
 
     tail, kind = ((8,), np.dtype(np.uint8)) if is_wide else ((), dtype)
     types = [jax.ShapeDtypeStruct((*shape, *tail), kind) for shape in shapes]
     raw = [jax.lax.bitcast_convert_type(a, np.uint8) if p else a for a, p in zip(arrays, packed)]
-    found = jax.pure_callback(callback, types, *raw, vmap_method="sequential")
+    sent = [each.shape for each in raw]
+    found = jax.pure_callback(callback, types, *map(_in_pieces, raw), vmap_method="sequential")
     return [jax.lax.bitcast_convert_type(each, dtype) for each in found]
 
 
@@ -304,7 +313,7 @@ def _called_back(*arrays: Array, function: Sealed, types: Any, order: int) -> li
 def spares_callbacks() -> bool:
     """Whether a callback that is seldom needed does no harm. It would keep its program out of a persistent cache.
 
-    On one core it can hang: JAX copies its large arguments on the one thread, which the callback holds.
+    On one core, a JAX program that it runs might wait for the one thread, which the callback holds.
     """
     return VISIBLE_CORES > 1 and not _has_cache()
 
