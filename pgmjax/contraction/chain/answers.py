@@ -20,7 +20,8 @@ from pgmjax.contraction.chain.forward_backward import (
     not_padding,
 )
 from pgmjax.contraction.chain.slice import FIRST_TERM, Known, Slice, Tensor, Terms, combine
-from pgmjax.contraction.exact import doubted
+from pgmjax.contraction.chain.split_logs import SplitLogs, prediction_of, weights_of
+from pgmjax.contraction.exact import depth_limit, doubted
 from pgmjax.contraction.network import ROWS, Indices, volume
 from pgmjax.contraction.recurrence import loop, unless_any
 from pgmjax.contraction.semiring import (
@@ -33,7 +34,7 @@ from pgmjax.contraction.semiring import (
     with_nan_marker,
 )
 from pgmjax.contraction.wide import with_wide_derivatives
-from pgmjax.core.arrays import Array, constant, finite
+from pgmjax.core.arrays import Array, constant, finite, namespace
 from pgmjax.core.matrices import add_at, take
 
 # Slices are worked on together until their tensors have about this many entries.
@@ -46,7 +47,7 @@ class Ask(NamedTuple):
     """What is wanted besides ln of each sequence's total.
 
     total: nothing more.
-    beliefs: the (steps, sequences, states) posteriors of the interface, and after filtering, ln of the last.
+    beliefs: the (steps, sequences, states) posteriors of the interface, and after filtering, the last as `SplitLogs`.
     marginals: (steps, sequences, states) posteriors of sets of indices, each within the scope of some term:
         those of `first` at the first step, and those of `step` at the others.
     counts: the expected number of times that each entry is read, summed over steps and sequences, for the
@@ -65,6 +66,10 @@ class Ask(NamedTuple):
     in_logs: bool = False
     by_zeros: tuple[int, ...] = ()
 
+    def is_update(self, chain: ChainTables) -> bool:
+        """Whether it filters one step. In logarithms, that keeps its masks apart and needs no exact sums."""
+        return self.kind == "beliefs" and not self.smooth and len(chain.times.seen) == 1
+
 
 def answer(
     chain: ChainTables, tangents: Any, how: tuple[ChainShape, Ask, Way]
@@ -74,7 +79,9 @@ def answer(
     For counts, the `tangents` are None or how many times each sequence counts, which is at most 1.
     """
     shape, ask, way = how
-    chain, offset = chain.centred(shape)
+    if way.semiring.in_logs and ask.is_update(chain):
+        return np.True_, _updated(chain, how)
+    given, (chain, offset) = chain, chain.centred(shape)
     # Smoothing in logarithms sums only once, after its scans, which spares them exponentials and roundings.
     by_greatest = way.semiring.in_logs and not way.exact and ask.kind == "beliefs" and ask.smooth
     passes = ForwardBackward(shape, chain, way, by_greatest)
@@ -103,15 +110,11 @@ def answer(
         return ahead.sound, (log_total, None)
     if not back:
         # The last prediction has all its digits, where the belief after it may have underflowed.
-        weights = take(chain.weights, chain.times.seen[-1])
-        last = passes.logs(ahead.end) + (weights if shape.weights_are_logs else Values.log(weights))
-        last = last - xp.where(logs[-1] == -np.inf, 0, logs[-1])[:, None]
-        if way.semiring.in_logs and chain.nan_marker is not None:
-            # The belief leaves as floats, whose tangents cannot hold what a zero would add to a state so far behind.
-            least = float(np.log(np.finfo(last.dtype).tiny)) * 2 / 3
-            far_behind = ((ahead.end > -np.inf) & (ahead.end < least)).any(1, keepdims=True)
-            last = with_nan_marker(last, chain.nan_marker, far_behind)
-        return ahead.sound, (log_total, (reported(ahead.filtered), last))
+        last = weights_of(shape, given)[0]
+        rest = passes.logs(ahead.end) + last.rest - finite(logs[-1])[:, None]
+        if way.semiring.in_logs:
+            rest = with_nan_marker(rest, chain.nan_marker, _far_behind(ahead.end))
+        return ahead.sound, (log_total, (reported(ahead.filtered), last._replace(rest=rest)))
     if ask.kind == "messages":
         sound, behind = backward("beta")
         return sound, (log_total, (chunks.unfolded(ahead.predicted), behind.beta))
@@ -141,6 +144,39 @@ def answer(
         own = Values.log(shares) if way.semiring.in_logs else shares
         slices.weighted_beta, counted = way.semiring.times(behind.weighted_beta, own), beliefs * shares
     return sound, (log_total, (*slices.counts(counted), beliefs))
+
+
+def _far_behind(logs: Array) -> Array:
+    """The predictions in which a zero could add more to a state than the tangent of its logarithm can hold."""
+    return ((logs > -np.inf) & (logs < float(np.log(np.finfo(logs.dtype).tiny)) * 2 / 3)).any(
+        1, keepdims=True
+    )
+
+
+def _updated(chain: ChainTables, how: tuple[ChainShape, Ask, Way]) -> tuple[Array, Any]:
+    """One step of filtering, on `SplitLogs`."""
+    shape, ask, _ = how
+    (weights, top), before = weights_of(shape, chain), prediction_of(shape, chain)
+    total = (joint := before.plus(weights)).total((1,))
+    last = joint.plus(total.map(lambda part: -finite(part)))
+    last, scale = last.settled().where_deep(logs := last.rounded()), total.rounded()
+    xp, limit = namespace(logs), depth_limit(logs.dtype)
+    found = (
+        total.plus(SplitLogs.of(top)).rounded()[:, 0],
+        ((logs if ask.in_logs else xp.exp(logs))[None], last),
+    )
+    if not ask.by_zeros:
+        return found
+    # Scaled numbers have the derivatives by zeros, but would round the masks.
+    wide_total, (wide, wide_last) = _moving(how, chain, jax.tree.map(constant, found))
+    forced = (scale < -limit) & (scale > -np.inf)
+
+    def chosen(flags: Array, own: Array, other: Array) -> Array:
+        return xp.where(flags, with_nan_marker(own, chain.nan_marker, flags), other)
+
+    beliefs = chosen((forced | (ask.in_logs & (logs < -limit) & (logs > -np.inf)))[None], found[1][0], wide)
+    rest = chosen(forced | _far_behind(before.rounded()), last.rest, wide_last.rest)
+    return chosen(forced[:, 0], found[0], wide_total), (beliefs, last._replace(rest=rest))
 
 
 class Slices:
@@ -316,26 +352,32 @@ def _(primals: Any, tangents: Any) -> tuple[Array, Array]:
 def with_zeros(chain: ChainTables, tangents: Any, how: tuple[ChainShape, Ask, Way]) -> tuple[Array, Any]:
     """What `answer` finds in logarithms, with derivatives that are right by entries of exactly zero too."""
     shape, ask, way = how
+    if ask.is_update(chain):
+        return _updated(chain, how)
     if REDOING.get() == "exactly":
         # Scaled numbers would round the masks. Only a total's first derivatives by zeros can be had without them.
         marker = nan_marker_of([jax.tree.leaves(chain.numbers)[at] for at in ask.by_zeros])
         return jax.tree.map(partial(with_nan_marker, marker=marker), answer(chain, tangents, how)[1])  # type: ignore[no-any-return]
     fixed = jax.tree.map(constant, chain._replace(nan_marker=None))
-    log_total, found = answer(fixed._replace(nan_marker=chain.nan_marker), tangents, how)[1]
-
-    def moving(ask: Ask, found: Any, tangents: Any = None) -> Any:
-        in_values = partial(unguarded, (shape, ask, way))
-        return with_wide_derivatives((log_total, found), in_values, chain.numbers, fixed, tangents)
-
+    found = answer(fixed._replace(nan_marker=chain.nan_marker), tangents, how)[1]
     if ask.kind == "tangent":
         # The total must not seem to depend on the tangents.
-        return moving(Ask("total"), None)[0], moving(ask, found, tangents)[1]
-    return moving(ask, found)  # type: ignore[no-any-return]
+        total = _moving((shape, Ask("total"), way), chain, (found[0], None))[0]
+        return total, _moving(how, chain, found, tangents)[1]
+    return _moving(how, chain, found)  # type: ignore[no-any-return]
+
+
+def _moving(how: tuple[ChainShape, Ask, Way], chain: ChainTables, found: Any, tangents: Any = None) -> Any:
+    """What was found with the chain's numbers held fixed, with the derivatives by those."""
+    fixed = jax.tree.map(constant, chain._replace(nan_marker=None))
+    return with_wide_derivatives(found, partial(unguarded, how), chain.numbers, fixed, tangents)
 
 
 def unguarded(how: tuple[ChainShape, Ask, Way], numbers: Any, chain: ChainTables, tangents: Any) -> Any:
     """The answer for a chain with these `numbers`, in values that may underflow, for `with_wide_derivatives`."""
     shape, ask, way = how[0]._replace(may_be_masked=False), *how[1:]
     return answer(
-        chain.holding(numbers), tangents, (shape, ask, Way(Values, way.chunk, exact=way.exact, wide=True))
+        chain.holding(numbers)._replace(addends=None),
+        tangents,
+        (shape, ask, Way(Values, way.chunk, exact=way.exact, wide=True)),
     )[1]

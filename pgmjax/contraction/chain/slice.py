@@ -87,7 +87,7 @@ def combine(a: Tensor, b: Tensor, kept: Indices, sizes: Indices, semiring: Semir
         a, b = b, a
     in_numpy = namespace(a.array, b.array) is np
     wide = _WIDE_IF_LARGE if not in_numpy and a.array.size >= _LARGE else _WIDE
-    recipe = _recipe(a.layout, b.layout, kept, sizes, not semiring.in_logs, 0 if in_numpy else wide)
+    recipe = recipe_for(a.layout, b.layout, kept, sizes, not semiring.in_logs, 0 if in_numpy else wide)
     first, second, axes, layout = recipe
     x, y = first(a.array), second(b.array)
     if isinstance(axes, int):
@@ -110,7 +110,7 @@ _arranger = lru_cache(maxsize=4096)(arranger)
 
 
 @lru_cache(maxsize=4096)
-def _recipe(
+def recipe_for(
     a: Indices, b: Indices, kept: Indices, sizes: Indices, multiplies: bool, wide: int
 ) -> tuple[Callable[[Array], Array], Callable[[Array], Array], Indices | int, Indices]:
     """How to arrange each operand, the axes to sum or the one that a matrix product sums, and the result's layout.

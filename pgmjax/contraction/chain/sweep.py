@@ -14,6 +14,7 @@ from pgmjax.contraction.chain import forward_backward, viterbi
 from pgmjax.contraction.chain.answers import Ask, answer, loses_zeros, with_zeros
 from pgmjax.contraction.chain.forward_backward import ChainShape, ChainTables, Way
 from pgmjax.contraction.chain.slice import Terms, degree_in_values, degree_of, is_left_to_right, pattern_of
+from pgmjax.contraction.chain.split_logs import SplitLogs
 from pgmjax.contraction.exact import depth_limit, doubted, mended
 from pgmjax.contraction.kernels.decoding import SORTING
 from pgmjax.contraction.recurrence import execute, unless_any
@@ -43,13 +44,15 @@ _RESULTS = {"paths": -1} | {kind: (np.logical_and, (0, found)) for kind, found i
 def sweep(shape: ChainShape, chain: ChainTables, ask: Ask, shares: Array | None = None) -> tuple[Array, Any]:
     """ln of each sequence's total, and what was asked for. Concrete counts may be weighted by `shares`."""
     _check_fits(shape, chain, ask.kind)
-    shape, chain, mend = _noting_masks(shape, chain)
+    mend = None
+    if not ask.is_update(chain):
+        shape, chain, mend = _noting_masks(shape, chain)
     if is_traced(chain):
         axes, ask = Axes(chain.times.seen.shape[1], (_ROWS,)), _noting_zeros(shape, chain, ask)
         found = execute(_traced, chain, static=(shape, ask), steps=1, terms=1, axes=axes)
     else:
         found = _in_turn(lambda how: _run(_answer, chain, shares, how, ask.kind), shape, chain, ask)
-    return mend(found, _swept_again, shares, (shape, ask), ask.in_logs)  # type: ignore[no-any-return]
+    return found if mend is None else mend(found, _swept_again, shares, (shape, ask), ask.in_logs)  # type: ignore[no-any-return]
 
 
 def _swept_again(chain: ChainTables, shares: Array | None, how: tuple[ChainShape, Ask]) -> Any:
@@ -76,7 +79,7 @@ def _again(chain: ChainTables, more: Array | None, static: Any) -> Any:
     function, how = static
     tables, structure = jax.tree.flatten(chain.numbers)
     for at, addends in (chain.addends or {}).items():
-        tables[at] = Values.add(addends)
+        tables[at] = Values.add([each.summed() if isinstance(each, SplitLogs) else each for each in addends])
     return function(chain.holding(jax.tree.unflatten(structure, tables))._replace(addends=None), more, how)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from pgmjax.analysis.steepness import Source
 from pgmjax.core.aliases import NameOrNames, Seed
-from pgmjax.core.arrays import Array, is_pandas, is_traced, namespace, nan_unless
+from pgmjax.core.arrays import Array, constant, is_pandas, is_traced, namespace, nan_unless
 from pgmjax.core.cases import Cases
 from pgmjax.core.docstrings import documented
 from pgmjax.core.errors import EvidenceError, ModelError, is_whole, listing
@@ -105,12 +105,14 @@ class TemporalModel(Module, ABC):
         return self.variables
 
     def _filtered(self, sequences: Sequences, belief: Belief | None = None) -> Inferred:
-        sequences = not_empty(sequences)._levelled()
+        sequences = not_empty(sequences)
         found = self._engine(sequences, belief).filter(sequences, belief)
-        return found if belief is None else found._replace(log_prob=found.log_prob + belief.log_prob)
+        return (
+            found if belief is None else found._replace(log_prob=_in_range(found.log_prob, belief.log_prob))
+        )
 
     def _smoothed(self, sequences: Sequences) -> Inferred:
-        sequences = not_empty(sequences)._levelled()
+        sequences = not_empty(sequences)
         return self._engine(sequences).smooth(sequences)
 
     @documented(TEMPORAL_TEXTS)
@@ -156,7 +158,7 @@ class TemporalModel(Module, ABC):
             >>> hmm.filter([0, 1, 0])["state"][1].round(3)
             array([0.129, 0.804, 0.208])
         """
-        batch = self._evidence(observations, extras)
+        batch = self._evidence(observations, extras).levelled()
         return self._beliefs(batch.inferred(self._filtered), batch)
 
     @documented(TEMPORAL_TEXTS)
@@ -173,7 +175,7 @@ class TemporalModel(Module, ABC):
             >>> hmm.smooth([0, 1, 0])["state"][1].round(3)
             array([0.189, 0.74 , 0.208])
         """
-        batch = self._evidence(observations, extras)
+        batch = self._evidence(observations, extras).levelled()
         return self._beliefs(batch.inferred(self._smoothed), batch)
 
     @documented(TEMPORAL_TEXTS)
@@ -224,6 +226,7 @@ class TemporalModel(Module, ABC):
 
             return found.through(window)
 
+        batch = batch.levelled()
         found, past = batch.inferred(ahead), batch.outline
         timeline = self._beyond_the_end(past, steps, False)
         shape = Sequences.outline(np.full(past.count, steps)).replace(batched=past.batched, timeline=timeline)
@@ -257,8 +260,11 @@ class TemporalModel(Module, ABC):
         return self._advanced(belief, _matched(self._encoded(observation, True, extras), belief))
 
     def _advanced(self, belief: Belief | None, sequences: Sequences) -> Belief:
-        found, batch = self._filtered(sequences, belief), RaggedBatch.of(sequences)
-        impossible = impossible_rows(found.log_prob, batch)
+        batch = RaggedBatch.of(sequences).levelled()
+        found = self._filtered(batch.groups[0], belief)
+        impossible, log_prob = impossible_rows(found.log_prob, batch), found.log_prob
+        if batch.offsets:
+            log_prob = _in_range(log_prob, batch.offsets[0].astype(log_prob.dtype))
 
         def latest(array: Array) -> Array:
             array = _shaped(sequences, impossible, array)
@@ -273,7 +279,7 @@ class TemporalModel(Module, ABC):
             self.variables,
             posterior,
             found.approximate,
-            log_prob=per_row(batch.with_offsets(found.log_prob), batch),
+            log_prob=per_row(log_prob, batch),
             lengths=sequences.steps + (0 if belief is None else belief.lengths),
             state=found.state,
         )
@@ -570,6 +576,17 @@ def check_steps(steps: Any, name: str = "steps", least: int = 0) -> int:
     if not is_whole(steps, least):
         raise EvidenceError(f"{name} must be a whole number, at least {least}, not {steps!r}")
     return int(steps)
+
+
+def _in_range(first: Array, second: Array) -> Array:
+    """A sum of log-probabilities that stops at the dtype's least number, since later steps take -inf for impossible."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        xp = namespace(total := first + second)
+        if xp is np and total.min(initial=0) > -np.inf:
+            return total
+        overflows = (total == -np.inf) & (first > -np.inf) & (second > -np.inf)
+        least = (first - constant(first)) + (second - constant(second)) + np.finfo(total.dtype).min
+        return xp.where(overflows, least, total)
 
 
 def _dated(sequences: Sequences, timeline: Timeline | None) -> Sequences:

@@ -31,12 +31,14 @@ class RaggedBatch(NamedTuple):
 
     outline: the lengths and labels of them all. If there are several groups, it has no columns.
     whole: reads them all as one group.
+    offsets: once it is `levelled`, what that took from each group's totals, if anything.
     """
 
     outline: Sequences
     groups: list[Sequences]
     numbers: list[Array]
     whole: Callable[[], Sequences]
+    offsets: list[Array] | None = None
 
     @classmethod
     def of(cls, sequences: Sequences) -> "RaggedBatch":
@@ -61,15 +63,14 @@ class RaggedBatch(NamedTuple):
         return "the observations have probability zero"
 
     def levelled(self) -> "RaggedBatch":
-        groups = [group._levelled() for group in self.groups]
-        return self._replace(groups=groups, whole=lambda: self.whole()._levelled())
+        if self.offsets or not any(self.groups[0].in_logs):
+            return self
+        groups, offsets = map(list, zip(*[group._levelled() for group in self.groups]))
+        return self._replace(groups=groups, whole=lambda: self.whole()._levelled()[0], offsets=offsets)
 
     def with_offsets(self, log_prob: Array) -> Array:
-        """Each sequence's log-probability, from that of the `levelled` batch."""
-        if not any(self.groups[0].in_logs):
-            return log_prob
-        offsets = [sum(w.offsets.sum(1) for w in each.soft.values() if w.is_log) for each in self.groups]
-        return log_prob + self.per_sequence(offsets).astype(log_prob.dtype)
+        """Each sequence's log-probability, from what was found of this `levelled` batch."""
+        return log_prob + self.per_sequence(self.offsets).astype(log_prob.dtype) if self.offsets else log_prob
 
     def extended(self, steps: int) -> "RaggedBatch":
         """Each sequence followed by some steps at which nothing is observed."""

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pgmjax.contraction.chain.split_logs import SplitLogs
 from pgmjax.contraction.runner.memory import check_result_fits
 from pgmjax.core.arrays import Array, finite, is_traced, namespace
 from pgmjax.core.errors import EvidenceError, ModelError, listing
@@ -184,16 +185,26 @@ class Hidden(NamedTuple):
     logs: (sequences, states). They keep the smallest entries.
     zeros: the same shape; ones, and the entries that are zero, whose derivatives the logarithms lose.
     nan_marker: (sequences,), for the zeros of the parameters so far.
+    split: (sequences, 3, states), the logarithms as `SplitLogs`, in which a mask rounds nothing.
     """
 
     logs: Array
     zeros: Array
     nan_marker: Array
+    split: Array | None = None
 
 
-def zeros_beside(logs: Array, values: Array) -> Array:
-    """The `zeros` of a belief that is known in both forms."""
-    return namespace(logs, values).where(logs == -np.inf, values, 1)
+def kept_of(last: SplitLogs, values: Array) -> tuple[Array, Array, Array]:
+    """The `logs`, `zeros` and `split` of a belief that is known in both forms. It may go on to be cast to float32."""
+    xp = namespace(*last, values)
+    return last.rounded(np.float32), xp.where(last.rest == -np.inf, values, 1), xp.stack(last, 1)
+
+
+def belief_terms(logs: Array, zeros: Array, split: Array | None) -> tuple[Array, SplitLogs]:
+    """What multiplies those `zeros`: the logarithms with 0 in their places, rounded and not."""
+    xp = namespace(logs, zeros)
+    high, low, rest = SplitLogs.of(logs) if split is None else split.swapaxes(0, 1)
+    return xp.where(zeros == 0, 0, logs), SplitLogs(high, low, xp.where(zeros == 0, 0, rest))
 
 
 class Columns(NamedTuple):

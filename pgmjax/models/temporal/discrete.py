@@ -32,7 +32,7 @@ from pgmjax.factors.tables.factor import Factor
 from pgmjax.inference.engine import StateArrays
 from pgmjax.inference.evidence import NO_STATES
 from pgmjax.inference.plan_summary import PlanSummary
-from pgmjax.models.temporal.columns import Hidden, zeros_beside
+from pgmjax.models.temporal.columns import Hidden, kept_of
 from pgmjax.models.temporal.engine import SequenceEngine, after_choices, path_arrays
 from pgmjax.models.temporal.grounding import Grounding, discrete_parents
 from pgmjax.models.temporal.information import ChainRule, TableStep, check_carried
@@ -56,7 +56,7 @@ class SlicePosteriors:
         smooth: bool,
         beliefs: Array,
         log_prob: Array,
-        last: Array = None,
+        last: Any = None,
         in_logs: bool = False,
     ) -> None:
         self.grounding, self.smooth, self.template = grounding, smooth, grounding.template
@@ -373,9 +373,9 @@ class SliceEngine(ChainEngine):
         # Its form must not depend on whether the step was traced, or a belief could not be a scan's carry.
         last = sequences.stepwise(lambda array, _: array[:, -1:]).only(carried)
         last = last.replace(lengths=None, gaps=None, likelihood=(), weighed=NO_STATES, in_logs=())
-        zeros = zeros_beside(found.last, found.beliefs[-1])
+        logs, zeros, split = kept_of(found.last, found.beliefs[-1])
         nan_marker = with_nan_marker(np.zeros(sequences.count, grounding.dtype), grounding.nan_marker)
-        state = Hidden(found.last, zeros, nan_marker), last
+        state = Hidden(logs, zeros, nan_marker, split), last
         return Inferred(found.log_prob, found, state, in_logs=found.in_logs)
 
     def draw(self, sequences: Sequences, draws: int, seed: Any) -> StateArrays:

@@ -77,8 +77,10 @@ class InGroups(BaseEngine[RaggedBatch, Names]):
         return [(self.engine_for(group), group) for group in map(not_empty, batch.groups)]
 
     def log_prob(self, batch: RaggedBatch) -> Array:
-        each = [engine.log_prob(group) for engine, group in self._each(batch.levelled())]
-        return batch.with_offsets(batch.per_sequence(each))
+        batch = batch.levelled()
+        return batch.with_offsets(
+            batch.per_sequence([engine.log_prob(own) for engine, own in self._each(batch)])
+        )
 
     def best(self, batch: RaggedBatch, asked: Names) -> StateArrays:
         return _best(batch, [engine.best(group, asked) for engine, group in self._each(batch)], 0)

@@ -22,7 +22,7 @@ from pgmjax.core.names import Name, Names
 from pgmjax.core.options import current_options
 from pgmjax.factors.tables.table_cpd import TableCPD
 from pgmjax.inference.evidence import digits_of
-from pgmjax.models.temporal.columns import columns_of
+from pgmjax.models.temporal.columns import belief_terms, columns_of
 from pgmjax.models.temporal.sequences import Belief, Sequences
 from pgmjax.models.temporal.template import Previous, TwoSlices, entries_of, margins_of, plain
 from pgmjax.models.temporal.terms import Collector, Features, features_of
@@ -147,11 +147,15 @@ class Grounding:
         carried = 0 if self.belief is None else self.belief.state[0].nan_marker
         if self.belief is not None:
             names = [Previous(n) for n in template.interface if n in template.states and n not in self.kept]
-            scope, (logs, zeros, _) = [self.opening.row_number(), *self.indices(names)], self.belief.state[0]
+            scope, (logs, zeros, _, split) = (
+                [self.opening.row_number(), *self.indices(names)],
+                self.belief.state[0],
+            )
             if is_traced(zeros):
                 self.opening.add(scope, zeros)
-                logs = _where(zeros == 0, 0, logs)
+            logs, parts = belief_terms(logs, zeros if is_traced(zeros) else 1, split)
             self.opening.add(scope, logs, True)
+            self.opening.note_addends(scope, parts)
         windows = (
             (self.opening, _first, self.live[:1]),
             (self.later, _following, _following(self.live, False)),
@@ -212,7 +216,8 @@ class Grounding:
             terms = [self._densities(whole, cpd, _same) for cpd, _ in dense]
             terms += [((self.index(n),), w.logs.reshape(prod(self.shape), -1)) for n, w in scores.items()]
             parts = [_spread(whole, *term, hidden) for term in terms]
-            logs, self._addends = sum(parts[1:], parts[0]), parts if len(parts) > 1 else []
+            with np.errstate(over="ignore"):
+                logs, self._addends = sum(parts[1:], parts[0]), parts if len(parts) > 1 else []
             self._weights = namespace(logs).concatenate([logs, np.zeros((1, states), logs.dtype)]), True
             self._seen = whole.known[whole.row_number()]
             return {id(each) for each in (*[cpd for cpd, _ in dense], *scores.values())}

@@ -230,11 +230,13 @@ class Sequences(Module):
         """
         return set() if self.gaps is None else {*self.states, *self.continuous}.difference(self.gaps)
 
-    def _levelled(self) -> "Sequences":
-        """With a greatest log-likelihood of 0 at each step, which changes no posterior."""
-        if not any(self.in_logs):
-            return self
-        return self.replace(likelihood=tuple([each.levelled().entries for each in self.soft.values()]))
+    def _levelled(self) -> tuple["Sequences", Array]:
+        """With a greatest log-likelihood of 0 at each step, which changes no posterior; and each total's offset."""
+        likelihood, total = list(self.likelihood), 0
+        for at, each in enumerate(self.soft.values()):
+            if each.is_log:
+                likelihood[at], total = each.entries - (own := each.offsets)[..., None], total + own.sum(1)
+        return self.replace(likelihood=tuple(likelihood)), total
 
     def scaled_likelihood(self) -> tuple[dict[Name, Weights], Array]:
         """The soft evidence, with each step's plain weights divided by their greatest. Logarithms stay as they are.

@@ -118,7 +118,7 @@ class Collector:
         self.is_log: list[bool] = []
         # For each term that is a CPD's table, that CPD and the term's indices, known ones included.
         self.sources: list[Any] = []
-        # For each term that is a CPD's logarithms, those and what rounding took from them.
+        # For each term that is a CPD's or a belief's logarithms, what they are the rounded sums of.
         self.addends: dict[int, tuple[Array, ...]] = {}
 
     def free(self, indices: Sequence[int]) -> Indices:
@@ -175,9 +175,12 @@ class Collector:
         given, rounded = constant(cpd.settled().parameters), constant(self.cast(table, True)[0])
         shift = rounded.max(-1, keepdims=True) - given.max(-1, keepdims=True)
         lost = namespace(given).where(rounded == -np.inf, 0, finite(given) - finite(rounded) + shift)
-        self.addends[len(self.tables) - 1] = (
-            self.tables[-1],
-            self.cast(self.laid_out(scope, lost)[0], True)[0],
+        self.note_addends(scope, table, lost)
+
+    def note_addends(self, scope: Sequence[int], *addends: Any) -> None:
+        """Say what the logarithms of the latest term are the rounded sums of."""
+        self.addends[len(self.tables) - 1] = jax.tree.map(
+            lambda each: self.cast(self.laid_out(scope, each)[0], True)[0], addends
         )
 
     def add_compact(self, cpd: CompactCPD, scope: Sequence[int], as_table: bool) -> None:

@@ -13,6 +13,7 @@ from scipy.special import gammaln
 from pgmjax.contraction.chain.answers import Ask, unguarded
 from pgmjax.contraction.chain.forward_backward import ChainShape, ChainTables, Times, Way
 from pgmjax.contraction.chain.slice import Slice, Terms, planned
+from pgmjax.contraction.chain.split_logs import SplitLogs
 from pgmjax.contraction.chain.sweep import sweep
 from pgmjax.contraction.chain.viterbi import States
 from pgmjax.contraction.kalman.smoother import in_one_precision
@@ -43,7 +44,7 @@ from pgmjax.inference.engine import StateArrays
 from pgmjax.inference.evidence import without_row_warnings
 from pgmjax.inference.plan_summary import PlanSummary
 from pgmjax.models.networks import BayesianNetwork
-from pgmjax.models.temporal.columns import agreeing, weighing, zeros_beside
+from pgmjax.models.temporal.columns import agreeing, belief_terms, kept_of, weighing
 from pgmjax.models.temporal.discrete import ChainEngine
 from pgmjax.models.temporal.engine import path_arrays
 from pgmjax.models.temporal.linear_parameters import take
@@ -237,6 +238,7 @@ class Latest(NamedTuple):
     logs: Array
     zeros: Array
     time: Array
+    split: Array | None = None
 
 
 class JointChain(NamedTuple):
@@ -289,7 +291,7 @@ def _from_source(found: Any, chain: ChainTables, source: Jumping, how: tuple[Cha
         numbers = *source[:2], _with_moves(chain.numbers, None, None)
         total, rest = with_wide_derivatives(known, in_values, numbers, fixed)
         if ask.kind == "beliefs" and not ask.smooth:
-            rest = rest[0], with_nan_marker(rest[1], chain.nan_marker)
+            rest = rest[0], rest[1]._replace(rest=with_nan_marker(rest[1].rest, chain.nan_marker))
         return total, rest
 
     return unless_any(source.lost, found, careful)
@@ -372,18 +374,18 @@ class TimedChain(ChainEngine):
         agrees, scores = agrees.swapaxes(0, 1), None if scores is None else scores.swapaxes(0, 1)
         steps, count, size = agrees.shape
         if belief is None:
-            (logs, zeros), since = self._opening(), None
+            (logs, zeros), since, split = self._opening(), None, None
         else:
-            logs, zeros, since = belief.state
+            logs, zeros, since, split = belief.state
         scales, values, places, _, source = self.transitions(durations_of(sequences, since).T)
         weights = namespace(agrees).pad(agrees.reshape(-1, size), [(0, 1), (0, 0)], constant_values=True)
-        logs = namespace(logs, zeros).where(zeros == 0, 0, logs)
+        logs, parts = belief_terms(logs, zeros, split)
         rows = np.arange(steps * count, dtype=np.int32).reshape(steps, count)
         # Each term of a move is a scope, whether it is in logarithms, a table and its picks.
         terms = ((0, 1), True, scales, places), ((0, 1), False, values, places), ((1,), True, scores, rows)
         scopes, is_log, moves, picks = zip(*[term for term in terms if term[2] is not None])
         moves = tuple([each.reshape(-1, size ** len(scope)) for each, scope in zip(moves, scopes)])
-        *tables, weights = in_one_precision((logs, zeros, *moves, weights * 1.0))
+        parts, *tables, weights = in_one_precision((parts, logs, zeros, *moves, weights * 1.0))
         opening = Slice((size, size), (), (1,), ((0,), (0,), *scopes), (True, False, *is_log))
         step = Slice((size, size), (0,), (1,), scopes, is_log)
         linked = np.broadcast_to(np.arange(steps)[:, None] < steps - 1, (steps, count))
@@ -391,7 +393,9 @@ class TimedChain(ChainEngine):
         own = None if belief is None else rows[:1]
         first = Terms(tuple(tables), (own, own, *[each[:1] for each in picks]))
         marker = nan_marker_of([*(self._margins() if self.is_traced else []), *sequences.plain_weights])
-        chain = ChainTables(first, tuple(tables[2:]), weights, when, marker)
+        chain = ChainTables(
+            first, tuple(tables[2:]), weights, when, marker, None if belief is None else {0: (parts,)}
+        )
         offset = log_scale.astype(traced_dtype(chain) or current_options().dtype) if soft else 0.0
         return JointChain(
             ChainShape(planned(opening), planned(step), False), chain, offset, self.states, source
@@ -399,7 +403,7 @@ class TimedChain(ChainEngine):
 
     def _inferred(
         self, sequences: Sequences, belief: Belief | None, smooth: bool
-    ) -> tuple[Inferred, Array, Array]:
+    ) -> tuple[Inferred, SplitLogs, Array]:
         """What forward-backward finds, with the last belief's logarithms if it only filters, and that belief."""
         joint = self._chain(sequences, belief)
         total, (shares, last) = joint.swept(Ask("beliefs", smooth))
@@ -428,9 +432,10 @@ class TimedChain(ChainEngine):
         return PlanSummary.of_counts(flops, entries, 2 * len(self.states) - 1)
 
     def filter(self, sequences: Sequences, belief: Belief | None) -> Inferred:
-        (found, logs, shares), times = self._inferred(sequences, belief, False), times_of(sequences)
+        (found, last, shares), times = self._inferred(sequences, belief, False), times_of(sequences)
         time = namespace(times).broadcast_to(times[:, -1], (sequences.count, 2)) if times.size else None
-        return found._replace(state=Latest(logs, zeros_beside(logs, shares), time))
+        logs, zeros, split = kept_of(last, shares)
+        return found._replace(state=Latest(logs, zeros, time, split))
 
     def smooth(self, sequences: Sequences) -> Inferred:
         return self._inferred(sequences, None, True)[0]
