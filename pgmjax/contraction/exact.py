@@ -35,13 +35,21 @@ T = TypeVar("T")
 
 # --- When floats are not enough.
 
+# How far below 0 the entries of a table may be, and not count as a mask.
+ORDINARY_DEPTH = 32
+
 
 def depth_limit(dtype: Any, tables: int = 0) -> float:
     """How far below 0 a logarithm may be, before it rounds others by 2e-4 in float32, or 1e-6 in float64.
 
     A total of many `tables` is lower than that without any mask.
     """
-    return (2.0**12 if np.dtype(dtype).itemsize == 4 else 2.0**33) + 32 * tables
+    return (2.0**12 if np.dtype(dtype).itemsize == 4 else 2.0**33) + ORDINARY_DEPTH * tables
+
+
+def may_be_masked(logs: Iterable[Array], limit: float) -> bool:
+    """Whether any of these tables is traced, or has a finite entry below `-limit`."""
+    return any(is_traced(each) or np.min(each, where=each > -np.inf, initial=0) < -limit for each in logs)
 
 
 def is_deep(logs: Array, limit: float, tables: Iterable[Array], axes: tuple[int, ...] = ()) -> Array:
@@ -108,12 +116,14 @@ class _ExactSums(Interpreter):
         if name == "optimization_barrier":
             return inputs
         floats = list(map(is_float, types))
-        is_sum = name in ("add", "add_any", "sub", "reduce_sum") and floats[0]
+        is_sum = name in ("add", "add_any", "sub", "reduce_sum", "scatter-add") and floats[0]
         if not (is_sum or any(isinstance(each, _Limbs) for each in inputs)):
             return bind(*inputs)
         numbers = [self.packed(each) for each, flag in zip(inputs, floats) if flag]
         if name == "convert_element_type" and is_float(step.outvars[0].aval):
             return inputs
+        if name == "scatter-add":
+            bind = partial(_scatter_add, settings)
         if is_sum or name == "neg" or (name in MOVES and is_float(step.outvars[0].aval)):
             return list(map(_Limbs, jax.vmap(lambda *own: bind(*replaced(inputs, floats, own)))(*numbers)))
         if name == "reduce_max":
@@ -148,6 +158,12 @@ class _ExactSums(Interpreter):
         start = jnp.where(limbs[0] == -np.inf, limbs[0], 0)
         gaps, tops = jax.lax.scan(lower, start, (limbs, self.ratios), reverse=True)
         return gaps, tops.at[1:].set(jnp.where(jnp.isfinite(tops[1:]), tops[1:], 0))
+
+
+def _scatter_add(settings: Any, *arrays: Array) -> list[Array]:
+    """The equation's own body would add floats of the width that it was traced for."""
+    buffer, places, values = arrays
+    return [jax.lax.scatter_add(buffer, places, values, settings["dimension_numbers"], mode=settings["mode"])]
 
 
 def _units(arrays: Sequence[Array]) -> tuple[float, ...]:

@@ -45,19 +45,19 @@ class GroundEngine(WorldEngine):
         self.template = template
 
     def log_partition(self, given: GivenWorlds) -> Array:
-        engine, evidence = _on(self.template._posed(given), given)
+        engine, evidence = on_network(self.template._posed(given), given)
         return engine.log_partition(evidence)
 
     def log_prob(self, given: GivenWorlds) -> Array:
-        engine, evidence = _on(self.template._unrolled(given.variables), given)
+        engine, evidence = on_network(self.template._unrolled(given.variables), given)
         return engine.log_prob(evidence)
 
     def joint(self, given: GivenWorlds, asked: list[str]) -> JointArrays:
-        engine, evidence = _on(self.template._posed(given), given)
+        engine, evidence = on_network(self.template._posed(given), given)
         return engine.joint(evidence, engine.variables.asked(asked))
 
     def marginals(self, given: GivenWorlds, asked: list[str]) -> AttributeArrays:
-        engine, evidence = _on(self.template._posed(given), given)
+        engine, evidence = on_network(self.template._posed(given), given)
         names = {name: given.variables.names(name) for name in asked}
         ground = engine.variables.asked([each for own in names.values() for each in own])
         found, flat = engine.marginals(evidence, ground), evidence._replace(shape=(evidence.rows,))
@@ -72,16 +72,16 @@ class GroundEngine(WorldEngine):
         return AttributeArrays(found.log_total, values, lambda name: stacked(name, in_logs=True))
 
     def best(self, given: GivenWorlds, asked: list[str]) -> StateArrays:
-        engine, evidence = _on(self.template._posed(given), given)
+        engine, evidence = on_network(self.template._posed(given), given)
         return engine.best(evidence, _ground(engine, given, asked))
 
     def k_best(self, given: GivenWorlds, asked: list[str], k: int) -> StateArrays:
-        engine, evidence = _on(self.template._posed(given), given)
+        engine, evidence = on_network(self.template._posed(given), given)
         ground = _ground(engine, given, asked)
         return engine.k_best(evidence, ground, engine.ranks(evidence, ground, k))
 
     def draw(self, given: GivenWorlds, draws: int, seed: Any) -> StateArrays:
-        engine, evidence = _on(self.template._posed(given), given)
+        engine, evidence = on_network(self.template._posed(given), given)
         return engine.draw(evidence, draws, seed)
 
     def plan(self, given: GivenWorlds, asked: list[str]) -> PlanSummary:
@@ -93,7 +93,8 @@ class GroundEngine(WorldEngine):
         return network.plan(variables=asked, **for_network(given))
 
 
-def _on(network: Model, given: GivenWorlds) -> tuple[Engine, Evidence]:
+def on_network(network: Model, given: GivenWorlds) -> tuple[Engine, Evidence]:
+    """A ground network's engine, and what is given as its evidence."""
     return network._engine, network._evidence(**for_network(given))
 
 

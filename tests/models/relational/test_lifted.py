@@ -430,3 +430,36 @@ def test_a_huge_weight_is_a_hard_formula(weight):
     assert_allclose(mln.marginals({"p": 300}, attributes="S")["S"][True], expit(-0.3), atol=1e-9)
     assert_allclose(mln.log_prob({"p": 300}, {"S": [True] + [None] * 299}), np.log(expit(-0.3)), atol=1e-9)
     assert_allclose(mln.log_partition({"p": 300}), 300**2 * (weight + np.log(2)))
+
+
+@pytest.mark.parametrize("formula", ["EXIST y F(x, y) ^ S(y)", "S(x) => EXIST y F(x, y)", "EXIST x S(x)"])
+def test_so_it_is_on_a_quantifier(formula):
+    heavy = pj.MarkovLogic(["S(p)", "F(p, p)"], [formula, "S(x)"], [1e30, -0.5])
+    hard = pj.MarkovLogic(["S(p)", "F(p, p)"], ["S(x)"], [-0.5], hard=[formula])
+    people, first = {"p": 40}, {"S": [True] + [None] * 39}
+    right = hard.log_prob(people, first)
+    assert_allclose(heavy.log_prob(people, first), right, 1e-10)
+    assert_allclose(heavy.marginals(people, attributes="S")["S"][True], np.exp(right), 1e-10)
+
+
+@pytest.mark.parametrize("traced", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_huge_weight_cancels_from_the_probability_of_many_pairs(traced):
+    world = {"S": [True] * 100, "F": np.random.default_rng(0).random((100, 100)) < 0.5}
+
+    def log_prob(weights):
+        mln = pj.MarkovLogic(["S(p)", "F(p, p)"], ["S(x) ^ F(x, y) => S(y)", "S(x)"], weights)
+        return mln.log_prob({"p": 100}, world)
+
+    both = jax.jit(jax.value_and_grad(log_prob))
+    for weights in np.array([[1e4, -0.01], [1e9, -0.01], [1e30, -0.01]]):
+        found = both(weights)[0] if traced else log_prob(weights)
+        assert_allclose(found, np.log(expit(-1)) - 100**2 * np.log(2), 1e-6)
+        if traced:
+            assert_allclose(both(weights)[1], [0, 100 * expit(1)], 1e-5, 1e-2)
+
+
+def test_the_probability_of_many_pairs_is_refused_where_huge_weights_contradict():
+    mln = pj.MarkovLogic(["F(p, p)"], ["F(x, y)", "!F(x, y)"], [1e30, 1e30])
+    assert_allclose(mln.log_partition({"p": 1000}), 1e36)
+    with pytest.raises(pj.TooLarge, match="every world would pay"):
+        mln.log_prob({"p": 1000}, {"F": np.tri(1000, dtype=bool)})

@@ -58,10 +58,18 @@ class GroundFeatures:
         if helpers := [f"#{at}" for at in range(sum(len(gate.outputs) for gate in self.gates))]:
             self.domain = Domain(self.domain.names + helpers, self.domain.labels + (STATES,) * len(helpers))
 
+    def left_out(self, weights: Array) -> Array:
+        """How many true groundings of each formula a network that is not `whole` does not weigh."""
+        undecided = np.zeros(len(weights))
+        for weight, _, _, counts in self.groups:
+            if weight is not None:
+                undecided[weight] += counts.sum()
+        return self.satisfied + undecided * (weights > 0)
+
     def network(self, weights: Array, *, whole: bool = True) -> MarkovNetwork:
         """The product of `exp(weight)` for each true grounding, and of zero for each broken rule.
 
-        Unless it is to be `whole`, it lacks the constant for those that are `satisfied`.
+        Unless it is to be `whole`, it lacks the constant for those that are `left_out`, so that no factor is above 1.
         """
         blocks: list[Block] = []
         for weight, scopes, truth, counts in self.groups:
@@ -69,6 +77,9 @@ class GroundFeatures:
                 blocks += copies(scopes, truth.astype(float), is_log=False)
                 continue
             table = weights[weight] * truth.astype(weights.dtype)
+            table = (
+                table if whole else table - namespace(table).where(weights[weight] > 0, weights[weight], 0)
+            )
             (block,) = copies(scopes, table, is_log=True)
             if counts.max() > 1:
                 stack = counts.astype(weights.dtype).reshape(-1, *[1] * table.ndim) * table[None]
@@ -78,7 +89,7 @@ class GroundFeatures:
             table = np.stack([~truth, truth], -1).astype(float)
             blocks += copies(np.column_stack([inputs, outputs]), table, is_log=False)
         if (whole and self.satisfied.any()) or not len(self.domain):
-            total = (weights * self.satisfied.astype(weights.dtype)).sum()
+            total = (weights * self.satisfied.astype(weights.dtype)).sum() * whole
             blocks += copies(np.empty((1, 0), int), namespace(total).asarray(total), is_log=True)
         return ground_network(self.domain, blocks)
 

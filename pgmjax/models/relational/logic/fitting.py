@@ -297,7 +297,7 @@ def _log_partition(features: GroundFeatures, advice: str) -> _Term:
             raise _out_of_reach(f"{error}{advice}") from None
         for weight, _, truth, counts in groups:
             expected[weight] += counts @ np.array([next(posteriors).values for _ in counts])[:, truth].sum(1)
-        return log_z, expected
+        return log_z + weights @ (features.left_out(weights) - features.satisfied), expected
 
     return term
 

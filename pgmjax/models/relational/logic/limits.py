@@ -21,5 +21,7 @@ MAX_NAMED, MAX_NAMED_SHARE = 16, 0.5
 MAX_NAMED_QUANTIFIED = 16
 # The atoms in the groundings on those and on two others, and the entries of their tables.
 MAX_NAMED_ATOMS, MAX_LIFTED_ENTRIES = 2**16, 2**23
+# The weight that every world may have to pay. Float64 then rounds a log-posterior by about 2e-4.
+MAX_FORCED_WEIGHT = 2.0**40
 # A world of fewer atoms is always grounded.
 MIN_LIFTED_ATOMS = 20

@@ -308,8 +308,8 @@ class MarkovLogic(RelationalModel):
     def _features(self, world: World, again: bool = False) -> GroundFeatures:
         return GroundFeatures(world, self._theory.formulas, self._theory.hard, again)
 
-    def _weighted(self, world: World, again: bool = False) -> MarkovNetwork:
-        return self._features(world, again).network(self._checked_weights)
+    def _weighted(self, world: World) -> MarkovNetwork:
+        return self._features(world).network(self._checked_weights)
 
     def _expanded(self, objects: Objects) -> tuple["MarkovLogic", list[int]]:
         """Also how many formulas each has become."""
@@ -360,11 +360,14 @@ class MarkovLogic(RelationalModel):
         )
 
     def _posed(self, given: GivenWorlds) -> MarkovNetwork:
+        return self._posed_features(given).network(self._checked_weights)
+
+    def _posed_features(self, given: GivenWorlds) -> GroundFeatures:
         world = self._world(given.variables.skeleton, None, ())
         for name, codes in given.hard.codes.items():
             if not is_traced(codes):
                 world.observe(name, codes.reshape(prod(given.hard.worlds), given.variables.counts[name]))
-        return self._weighted(world, again=True)
+        return self._features(world, again=True)
 
 
 def _closed(seen: Observations, predicates: list[str], given: Any) -> Observations:

@@ -1,12 +1,15 @@
 """Bucket elimination on plates: the pass up, and the pass down to posteriors, counts and states."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import reduce
 from math import prod
+from operator import or_
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from pgmjax.contraction.exact import depth_limit, doubted, is_deep
 from pgmjax.contraction.kernels.decoding import pick, running_sums
 from pgmjax.contraction.runner.run import Axes, Cost, call
 from pgmjax.contraction.semiring import Semiring, Values, nan_marker_of, with_nan_marker
@@ -44,7 +47,7 @@ def eliminate(
     copies = copies_of(question)
     if question.dtype is not None:
         check_fits(question, copies)
-    results, kept, scales = dict[int, Array](), [], []
+    results, kept, tops = dict[int, Array](), [], []
 
     def numbers_of(entry: Entry) -> Array:
         return (
@@ -60,11 +63,24 @@ def eliminate(
             kept.append(arithmetic.logs(product))
         maximised = bucket.attribute in question.last
         result = arithmetic.max_out(product) if maximised else arithmetic.sum_out(product)
-        results[bucket.result], scale = arithmetic.centred(result)
-        scales.append(scale)
+        results[bucket.result], top = arithmetic.centred(result)
+        tops.append(top)
     nothing = question.xp.zeros((arithmetic.parts, question.worlds, 1), arithmetic.dtype)
-    total = arithmetic.logs(sum(map(numbers_of, schedule.roots), nothing))[:, 0] + sum(scales)
+    root = arithmetic.logs(sum(map(numbers_of, schedule.roots), nothing))
+    total = root[:, 0] + sum(finite(top).sum(-1) for top in tops)
+    if question.may_be_masked:
+        total = doubted(total, _crosses_masks(question, [*tops, root]))
     return Eliminated(question.marked(total), kept, copies)
+
+
+def _crosses_masks(question: PlateQuestion, tops: list[Array]) -> Array:
+    """The worlds in which some row of a bucket, or else of the roots, has nothing that is not behind a mask."""
+    schedule, dtype = question.schedule, question.arithmetic.dtype
+    copies = [schedule.copies[bucket.result] for bucket in schedule.buckets]
+    copies.append(sum(schedule.copies[term] * link.most for term, link, _ in schedule.roots))
+    numbers = [each[-2:] for each in (*question.families.values(), *question.given.soft.values())]
+    tables = [question.xp.asarray(entries, dtype) for entries, is_log in numbers if is_log]
+    return reduce(or_, [is_deep(top, depth_limit(dtype, n), tables, (1,)) for top, n in zip(tops, copies)])
 
 
 def copies_of(question: PlateQuestion) -> dict[int, Copies]:
@@ -256,7 +272,9 @@ def _summed_to(joint: Array, slots: Sequence[int], semiring: Semiring) -> Array:
 
 
 def _buckets(question: PlateQuestion, _: Array) -> tuple[Array, list[Array]]:
-    return eliminate(question, keep=True)[:2]
+    """The totals, and each bucket's logarithms less the greatest for each state of its neighbours."""
+    total, buckets, _ = eliminate(question, keep=True)
+    return total, [logs - finite(logs.max(0, keepdims=True)) for logs in map(constant, buckets)]
 
 
 def best(question: PlateQuestion) -> tuple[Array, dict[str, Array]]:
@@ -287,13 +305,11 @@ def draws(question: PlateQuestion, count: int, seed: Any) -> tuple[Array, dict[s
         sums = running_sums(constant(xp.asarray(weights)).reshape(len(weights), -1))
         return pick(sums, uniform(seed, shape, question.dtype, numbers[name]), column)
 
-    total, kept = answer(question, _buckets, (0, -2))
+    total, kept = question.exactly(answer, _buckets, (0, -2))
     states: dict[str, Array] = {}
     for bucket in reversed(question.schedule.buckets):
         logs = kept.pop()
-        top = logs.max(0, keepdims=True)
-        weights = xp.exp(logs - finite(top))
-        states[bucket.attribute] = draw(bucket.attribute, weights, _column(bucket, logs.shape, states))
+        states[bucket.attribute] = draw(bucket.attribute, xp.exp(logs), _column(bucket, logs.shape, states))
     for name, (atoms, table, is_log) in question.families.items():
         if name in states:
             continue

@@ -7,6 +7,7 @@ import jax
 import networkx as nx
 import numpy as np
 
+from pgmjax.contraction.exact import doubted
 from pgmjax.contraction.semiring import Logs, Values
 from pgmjax.core.aliases import NameOrNames
 from pgmjax.core.arrays import Array, finite, is_traced, marked_unless, namespace
@@ -92,7 +93,7 @@ class PlateModel(PRM):
     def _expected(self, given: GivenWorlds, weights: Array) -> tuple[Array, dict[str, Array]]:
         if (question := self._engine.question(given)) is None:
             return super()._expected(given, weights)
-        return elimination.expected_counts(question, weights)
+        return question.exactly(elimination.expected_counts, more=(weights,))  # type: ignore[no-any-return]
 
 
 @final
@@ -117,30 +118,28 @@ class PlateEngine(GroundEngine):
 
     def log_prob(self, given: GivenWorlds) -> Array:
         question = self.question(given)
-        return super().log_prob(given) if question is None else elimination.log_total(question)
+        return super().log_prob(given) if question is None else question.exactly(elimination.log_total)
 
     log_partition = log_prob
 
     def marginals(self, given: GivenWorlds, asked: list[str]) -> AttributeArrays:
         if (question := self.question(given, asked)) is None:
             return super().marginals(given, asked)
-        total, values = elimination.marginals(question, asked, Values)
-        return AttributeArrays(
-            total, values, lambda name: elimination.marginals(question, [name], Logs)[1][name]
-        )
+        total, values = question.exactly(elimination.marginals, tuple(asked), Values)
+
+        def in_logs(name: str) -> Array:
+            return question.exactly(elimination.marginals, (name,), Logs, in_logs=True)[1][name]
+
+        return AttributeArrays(total, values, in_logs)
 
     def best(self, given: GivenWorlds, asked: list[str]) -> StateArrays:
         question, plain = self.question(given, asked, best=True), self.question(given)
         if question is None or plain is None:
             return super().best(given, asked)
-        xp, counts = question.xp, given.variables.counts
-        (best, found), total = elimination.best(question), elimination.log_total(plain)
-        codes = {name: xp.broadcast_to(found.get(name, 0), (question.worlds, counts[name])) for name in asked}
-        # The choice has no derivative. Under a trace the probability of what was chosen is found again to get it.
-        weight = question.result(best) if question.dtype is None else self.log_prob(_also(given, codes))
-        log_prob = weight - finite(total)
-        log_prob = np.minimum(log_prob, 0) if question.dtype is None else log_prob
-        return StateArrays(best, _end_to_end(codes.values(), (question.worlds,)), log_prob=log_prob)
+        total, codes, log_prob = question.exactly(_best, tuple(asked))
+        return StateArrays(
+            total, codes, log_prob=log_prob if is_traced(log_prob) else np.minimum(log_prob, 0)
+        )
 
     def draw(self, given: GivenWorlds, draws: int, seed: Any) -> StateArrays:
         if (question := self.question(given, seed=seed)) is None:
@@ -152,6 +151,23 @@ class PlateEngine(GroundEngine):
         if asked or (question := PlateQuestion(self.families, given, ())).schedule.stuck:
             return super().plan(given, asked)
         return elimination.plan(question)
+
+
+def _best(question: PlateQuestion, asked: tuple[str, ...]) -> tuple[Array, Array, Array]:
+    """The greatest log-weights, the codes that have them, and ln of their posteriors."""
+
+    def log_total(given: GivenWorlds) -> Array:
+        return elimination.log_total(PlateQuestion(question.families, given, ()))
+
+    xp, given, counts = question.xp, question.given, question.variables.counts
+    (best, found), total = elimination.best(question), log_total(given)
+    codes = {name: xp.broadcast_to(found.get(name, 0), (question.worlds, counts[name])) for name in asked}
+    # The choice has no derivative. Under a trace the probability of what was chosen is found again to get it.
+    weight = question.result(best) if question.dtype is None else log_total(_also(given, codes))
+    if question.may_be_masked:
+        best = doubted(best, (total == np.inf) | (weight == np.inf))
+    with np.errstate(invalid="ignore"):
+        return best, _end_to_end(codes.values(), (question.worlds,)), weight - finite(total)
 
 
 def _end_to_end(codes: Iterable[Array], shape: tuple[int, ...]) -> Array:

@@ -1,6 +1,6 @@
 """A plate model and what is given of it: which attributes take part, and which of those are hidden."""
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from copy import copy
 from math import prod
 from typing import Any, NamedTuple, final
@@ -8,6 +8,8 @@ from typing import Any, NamedTuple, final
 import jax
 import numpy as np
 
+from pgmjax.contraction.exact import ORDINARY_DEPTH, may_be_masked, mended
+from pgmjax.contraction.semiring import REDOING
 from pgmjax.core.arrays import Array, is_traced, marked_where, namespace, traced_dtype, unshared
 from pgmjax.core.caching import lazy
 from pgmjax.core.labels import GAP
@@ -52,6 +54,8 @@ class PlateQuestion:
             self.dtype, any(is_traced(array) and not is_log for array, is_log in floats)
         )
         self.xp = self.arithmetic.xp
+        self.asked = frozenset(asked)
+        self.may_be_masked = may_be_masked([array for array, is_log in floats if is_log], ORDINARY_DEPTH)
         self.codes: dict[str, Array] = {
             name: codes.reshape(prod(given.hard.worlds), counts[name])
             for name, codes in given.hard.codes.items()
@@ -88,7 +92,8 @@ class PlateQuestion:
     def key(self) -> Hashable:
         """All that does not depend on the numbers."""
         atoms = tuple([family.atoms for family in self.families.values()])
-        return self.schedule, atoms, tuple(self.codes), tuple(self.given.soft), self.given.hard.complete
+        given = tuple(self.codes), tuple(self.given.soft), self.given.hard.complete
+        return self.schedule, atoms, given, self.may_be_masked
 
     def outline(self) -> "PlateQuestion":
         """The question without its numbers."""
@@ -108,6 +113,24 @@ class PlateQuestion:
         other.arithmetic = Arithmetic(other.dtype, False)
         other.xp = other.arithmetic.xp
         return other
+
+    def exactly(
+        self, function: Callable[..., Any], *static: Hashable, more: Any = (), in_logs: bool = False
+    ) -> Any:
+        """`function(self, *more, *static)`, and again with exact sums if the totals that it gives first are doubted."""
+        found, given = function(self, *more, *static), self.given
+        if not self.may_be_masked:
+            return found
+        seen = {name: given.hard.codes[name] for name in self.codes}
+        hard = Observations(self.variables, seen, given.hard.complete)
+        arrays = (
+            [each.table for each in self.families.values()],
+            [each.entries for each in given.soft.values()],
+        )
+        families = tuple([(name, each._replace(table=None)) for name, each in self.families.items()])
+        soft = tuple([(name, each.is_log) for name, each in given.soft.items()])
+        how = function, static, families, soft, given.worlds, self.asked, bool(self.last)
+        return mended(found, _again, *arrays, hard, more, static=how, in_logs=in_logs)
 
     def size(self, name: str) -> int:
         """How many states an attribute has."""
@@ -146,6 +169,14 @@ class PlateQuestion:
         return array.astype(current_options().dtype, copy=False) if self.dtype is None else array
 
 
+def _again(tables: list[Array], weights: list[Array], hard: Observations, more: Any, how: Any) -> Any:
+    function, static, families, soft, worlds, asked, best = how
+    families = {name: each._replace(table=table) for (name, each), table in zip(families, tables)}
+    soft = {name: Weights(entries, is_log) for (name, is_log), entries in zip(soft, weights)}
+    given = GivenWorlds(hard._variables, hard, soft, worlds)
+    return function(PlateQuestion(families, given, asked, best), *more, *static)
+
+
 # --- All copies of one template CPD, once what is known has been looked up in it.
 
 
@@ -169,7 +200,8 @@ class Copies:
         weighed = self.name in question.given.soft or (
             self.name in question.codes and self.name in question.hidden
         )
-        self.is_tallied = not weighed and self.states * link.count <= self.rows
+        # Only sums can be made exact, and not their products with a tally.
+        self.is_tallied = not weighed and REDOING.get() != "exactly" and self.states * link.count <= self.rows
 
     @property
     def entries(self) -> int:

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple, final
 import jax.numpy as jnp
 import numpy as np
 
-from pgmjax.core.arrays import Array, constant, log, log_sum_exp, namespace
+from pgmjax.core.arrays import Array, constant, finite, log, log_sum_exp, namespace
+from pgmjax.core.caching import lazy
 from pgmjax.core.matrices import totals_at
 from pgmjax.models.relational.grounding import GroundVariables
 from pgmjax.models.relational.skeleton import Atom, Constant
@@ -65,7 +66,7 @@ class Arithmetic:
         if self.parts == 1:
             return log_sum_exp(numbers, 1)
         logs, zeros, total, squares = numbers
-        top = constant(jnp.where(zeros == zeros.min(0, keepdims=True), logs, -np.inf).max(0))
+        top = finite(constant(jnp.where(zeros == zeros.min(0, keepdims=True), logs, -np.inf).max(0)))
         # Only a term that is zero can lie above the top. It must stay zero, and not become 0 times infinity.
         shifted = jnp.minimum(logs - top[None], float(np.log(np.finfo(self.dtype).max)) - 16)
         small = jnp.where(zeros == 1, total, jnp.where(zeros == 2, (total * total - squares) / 2, 0))
@@ -76,14 +77,13 @@ class Arithmetic:
         return self.lift(constant(self.logs(numbers)).max(0), True)
 
     def centred(self, numbers: Array) -> tuple[Array, Array]:
-        """The numbers over the greatest in their row, and for each world the logarithm of all that was divided out.
+        """The numbers over the greatest in their row, and the (worlds, rows) logarithms of those.
 
         Otherwise float32 would lose the ratios of the outer states among the digits of a huge total.
         """
         xp = self.xp
         top = constant(self.logs(numbers)).max(tuple(range(numbers.ndim - 3)), keepdims=True)[None]
-        top = xp.where(top == -np.inf, 0, top)
-        return xp.concatenate([numbers[:1] - top, numbers[1:]]), top.sum(-1).reshape(-1)
+        return xp.concatenate([numbers[:1] - finite(top), numbers[1:]]), top.reshape(top.shape[-2:])
 
     def _scaled(self, values: Array, log_scale: Array) -> Array:
         zero = values == 0
@@ -103,6 +103,11 @@ class Link:
         # A full plate's rows come in runs of one length, and need no index.
         full = each * count == len(outer) and (np.arange(count) == outer.reshape(count, each).T).all()
         self.run = each if full else 0
+
+    @property
+    def most(self) -> int:
+        """The most rows that lie in one outer row."""
+        return self.run or int(np.bincount(self.outer, minlength=1).max())
 
     def inward(self, array: Array) -> Array:
         """Each row's entry of an array over the outer rows."""
@@ -177,6 +182,14 @@ class BucketSchedule:
             Entry(number, Link(np.zeros(variables.counts[self.terms[number].rows.name], np.int32), 1), ())
             for number in sorted(self._open if not hidden else ())
         ]
+
+    @lazy
+    def copies(self) -> list[int]:
+        """For each term, the most ground CPDs that can have gone into one of its rows."""
+        found = [1] * (len(self.terms) - len(self.buckets))
+        for bucket in self.buckets:
+            found.append(sum(found[term] * link.most for term, link, _ in bucket.entries))
+        return found
 
     def _sizes(self, slots: Iterable[Atom]) -> tuple[int, ...]:
         return tuple([len(self.variables.attributes[slot.name].states) for slot in slots])

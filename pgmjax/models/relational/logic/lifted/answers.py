@@ -15,7 +15,7 @@ from pgmjax.contraction.recurrence import loop
 from pgmjax.contraction.runner.run import Axes, Cost, call
 from pgmjax.contraction.runner.tiles import map_axes
 from pgmjax.contraction.runner.tracing import in_float64
-from pgmjax.contraction.semiring import Logs, MaxPlus
+from pgmjax.contraction.semiring import Logs, MaxPlus, with_nan_marker
 from pgmjax.core.arrays import (
     Array,
     as_floats,
@@ -40,6 +40,7 @@ from pgmjax.models.relational.logic.lifted.counts import (
     count_vectors,
     crowd_counts,
     entries_at,
+    is_too_deep,
     left_out,
     net,
     objects_in,
@@ -49,8 +50,9 @@ from pgmjax.models.relational.logic.lifted.counts import (
     search_posterior,
     search_rests,
     summed,
+    summed_unchecked,
 )
-from pgmjax.models.relational.logic.lifted.signs import SignedTerms, check_digits
+from pgmjax.models.relational.logic.lifted.signs import NotCounted, SignedTerms, check_digits, has_nan
 from pgmjax.models.relational.logic.lifted.witnesses import by_mask, either, nothing_found
 from pgmjax.models.relational.logic.lifted.zeros import by_order, in_both_forms
 
@@ -137,12 +139,14 @@ def _answer(
     with options(dtype="float64"):
         rows = Axes(worlds, (None, 0), axes)
         found = call(function, (weights, evidence), (census, *static), cost, rows, census.graph.kept)
-    return _checked(found, census, *static)
+    return _checked(found, weights, question, static)
 
 
-def _checked(found: Any, *static: Hashable) -> Any:
-    if any(isinstance(each, Census) and each.graph.signed for each in static):
+def _checked(found: Any, weights: Array, question: LiftedQuestion, static: tuple[Hashable, ...]) -> Any:
+    if any(isinstance(each, Census) and each.graph.signed for each in (question.census, *static)):
         check_digits(found)
+    elif has_nan(found) and not has_nan((weights, question.evidence)):
+        raise NotCounted.for_rounding()
     return found
 
 
@@ -162,7 +166,7 @@ def _traced(
     )
     arrays = jax.tree.map(unshared, (weights, question.evidence, question.zeros))
     found = by_order(whole, *arrays) if question.zeros else in_float64(partial(whole, 0), *arrays)
-    return _checked(found, census, *static)  # type: ignore[no-any-return]
+    return _checked(found, weights, question, static)  # type: ignore[no-any-return]
 
 
 def _posterior(
@@ -180,17 +184,20 @@ def _posterior(
 # --- Totals and posteriors. Their first axis is the worlds, or has length 1 if those do not differ.
 
 
-def log_total(weights: Array, question: LiftedQuestion, whole: Census | None = None) -> Array:
+def log_total(
+    weights: Array, question: LiftedQuestion, whole: Census | None = None, levelled: bool = False
+) -> Array:
     """ln of each world's total; or of its share of a `whole` on which nothing is given.
 
     That is divided here, since in float32 the two would have few digits left to differ in.
+    A `levelled` total lacks the groundings that are `left_out`.
     """
     if not is_traced(weights) or is_traced(question.evidence):
-        return _answer(_total, 0, weights, question, whole)
+        return _answer(_total, 0, weights, question, whole, levelled)
 
     # The gradient is the expected counts. Outside `jit` the rule gets the weights' values, and so runs in NumPy.
     def found(function: Callable[..., Any], weights: Array) -> Any:
-        arrays = _answer(function, 0, as_floats(weights), question, whole)
+        arrays = _answer(function, 0, as_floats(weights), question, whole, levelled)
         return jax.tree.map(lambda array: array.astype(weights.dtype), arrays)
 
     def jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
@@ -202,11 +209,16 @@ def log_total(weights: Array, question: LiftedQuestion, whole: Census | None = N
     return total(weights)
 
 
-def _total(weights: Array, evidence: EvidenceLogs, census: Census, whole: Census | None = None) -> Array:
-    total = _levelled_total(weights, evidence, census)
+def _total(
+    weights: Array, evidence: EvidenceLogs, census: Census, whole: Census | None, levelled: bool
+) -> Array:
+    total = summed_unchecked(weights, evidence, census).log_total
+    if is_traced(total):
+        # Its derivatives are posteriors.
+        total = with_nan_marker(total, total, is_too_deep(total, weights, evidence, census))
     if whole is not None:
         total = over(total, _levelled_total(weights, {}, whole))
-    return total + _offset(weights, census, whole)
+    return total if levelled else total + _offset(weights, census, whole)
 
 
 def _levelled_total(weights: Array, evidence: EvidenceLogs, census: Census) -> Array:
@@ -296,17 +308,23 @@ def expected_counts(weights: Array, question: LiftedQuestion) -> tuple[float, Ar
 
 
 def _expected(
-    weights: Array, evidence: EvidenceLogs, census: Census, whole: Census | None = None
+    weights: Array,
+    evidence: EvidenceLogs,
+    census: Census,
+    whole: Census | None = None,
+    levelled: bool = False,
 ) -> tuple[Array, Array]:
-    def levelled(evidence: EvidenceLogs, census: Census) -> tuple[Array, Array]:
+    def of(evidence: EvidenceLogs, census: Census) -> tuple[Array, Array]:
         shares = summed(weights, evidence, census)
         return shares.log_total, reduce(
             sub, [_true_groundings(weights, each, census) for each in by_sign(shares, census)]
         )
 
-    total, expected = levelled(evidence, census)
+    total, expected = of(evidence, census)
+    if levelled:
+        return total, expected - left_out(weights, census)[None]
     if whole is not None:
-        everything, usual = levelled({}, whole)
+        everything, usual = of({}, whole)
         total, expected = over(total, everything), expected - usual
     return total + _offset(weights, census, whole), expected
 

@@ -8,16 +8,18 @@ All numbers are logarithms. An array's first axis is the worlds, or has length 1
 
 from collections.abc import Callable, Mapping, Sequence
 from itertools import combinations_with_replacement
-from math import comb, prod
+from math import comb, perm, prod
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from scipy.special import gammaln
 
+from pgmjax.contraction.exact import ORDINARY_DEPTH, is_deep
 from pgmjax.contraction.recurrence import loop
 from pgmjax.contraction.semiring import Logs, Semiring
-from pgmjax.core.arrays import Array, finite, log, namespace, within_runs
+from pgmjax.core.arrays import Array, finite, log, marked_where, namespace, within_runs
 from pgmjax.core.matrices import add_at, product, with_rank
+from pgmjax.models.relational.logic import limits
 from pgmjax.models.relational.logic.lifted import signs, witnesses
 from pgmjax.models.relational.logic.lifted.cells import Piece, Scope, Search, SearchPart
 from pgmjax.models.relational.logic.lifted.census import Census, ObjectBlock
@@ -89,7 +91,26 @@ class Shares(NamedTuple):
 
 
 def summed(weights: Array, evidence: EvidenceLogs, census: Census, semiring: Semiring = Logs) -> Shares:
-    """Sum or maximise over everything."""
+    """Sum or maximise over everything. The total and the counts are NaN in a world that `is_too_deep`."""
+    shares = summed_unchecked(weights, evidence, census, semiring)
+    lost = is_too_deep(shares.log_total, weights, evidence, census)
+    return shares._replace(
+        log_total=marked_where(lost, shares.log_total),
+        counts=marked_where(lost[:, None, None], shares.counts),
+    )
+
+
+def is_too_deep(log_total: Array, weights: Array, evidence: EvidenceLogs, census: Census) -> Array:
+    """Whether every world must pay so much weight that float64 rounds away the differences between them."""
+    pairs = float(sum(sum(block.sizes) for block in census.blocks)) ** 2
+    limit = limits.MAX_FORCED_WEIGHT + ORDINARY_DEPTH * pairs
+    return is_deep(log_total, limit, [-abs(weights), *evidence.values()])
+
+
+def summed_unchecked(
+    weights: Array, evidence: EvidenceLogs, census: Census, semiring: Semiring = Logs
+) -> Shares:
+    """The same as `summed`, for the total alone, which is right at any depth."""
     graph, xp = census.graph, namespace(weights, *evidence.values())
     pieces, totals, profiles, cells = dict[Scope, list[Array]](), {}, {}, {}
     for scope, own in graph.pieces.items():
@@ -148,7 +169,8 @@ def net(sums: Sequence[Array]) -> Array:
 
 
 def _tables(search: Search, weights: Array) -> list[Array]:
-    return [namespace(weights).asarray(_table(part.piece, weights, None)[0, 0]) for part in search.parts]
+    pieces = [_levelled(part.piece, weights) for part in search.parts]
+    return [namespace(weights).asarray(_table(piece, weights, None)[0, 0]) for piece in pieces]
 
 
 def objects_in(scope: Scope, counts: Mapping[str, Array]) -> Array:
@@ -164,7 +186,8 @@ def objects_in(scope: Scope, counts: Mapping[str, Array]) -> Array:
 def _best_counts(piece: Piece, weights: Array) -> Array:
     """For each of a piece's formulas, the number of true groundings that its weight favours."""
     features = piece.features.reshape(piece.allowed.size, len(piece.formulas))
-    return namespace(weights).where(weights[piece.formulas] > 0, features.max(0, initial=0), 0)
+    features = features[piece.allowed.ravel()] if piece.allowed.any() else features
+    return namespace(weights).where(weights[piece.formulas] > 0, features.max(0), features.min(0))
 
 
 def _levelled(piece: Piece, weights: Array) -> Piece:
@@ -176,12 +199,13 @@ def _levelled(piece: Piece, weights: Array) -> Piece:
 
 def left_out(weights: Array, census: Census) -> Array:
     """How many true groundings of each formula `summed` does not weigh. They are the same in every world."""
-    counts = namespace(weights).zeros(len(weights))
-    for scope, pieces in census.graph.pieces.items():
+    counts, graph = namespace(weights).zeros(len(weights)), census.graph
+    # A piece is on two objects in either order, and a part of a search on an owner and a witness.
+    pieces = [(scope, piece, comb) for scope, own in graph.pieces.items() for piece in own]
+    for scope, piece, pairs in pieces + [(part.scope, part.piece, perm) for part in graph.parts]:
         sizes = [int(census.sizes(kind).sum()) for kind in scope]
-        tuples = comb(sizes[0], 2) if len(set(scope)) < len(scope) else prod(sizes)
-        for piece in pieces:
-            counts = add_at(counts, piece.formulas, float(tuples) * _best_counts(piece, weights))
+        tuples = pairs(sizes[0], 2) if len(set(scope)) < len(scope) else prod(sizes)
+        counts = add_at(counts, piece.formulas, float(tuples) * _best_counts(piece, weights))
     return counts
 
 

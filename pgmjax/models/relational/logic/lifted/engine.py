@@ -9,21 +9,22 @@ import jax
 import numpy as np
 from jax.tree_util import Partial
 
+from pgmjax.contraction.exact import depth_limit
 from pgmjax.contraction.runner.memory import check_result_fits, in_bytes, memory_limit
 from pgmjax.contraction.semiring import Values
-from pgmjax.core.arrays import Array, constant, is_traced, namespace, traced_dtype
+from pgmjax.core.arrays import Array, constant, finite, is_traced, marked_where, namespace, traced_dtype
 from pgmjax.core.errors import TooLarge, listing
 from pgmjax.core.labels import GAP
 from pgmjax.core.options import current_options
 from pgmjax.inference.engine import JointArrays, StateArrays
 from pgmjax.inference.plan_summary import PlanSummary
-from pgmjax.models.relational.engine import AttributeArrays, GroundEngine
+from pgmjax.models.relational.engine import AttributeArrays, GroundEngine, on_network
 from pgmjax.models.relational.given import GivenWorlds, gathered
 from pgmjax.models.relational.logic import limits
 from pgmjax.models.relational.logic.lifted import answers
 from pgmjax.models.relational.logic.lifted.census import LiftedQuestion
-from pgmjax.models.relational.logic.lifted.counts import over
-from pgmjax.models.relational.logic.lifted.signs import SignedTerms, redone
+from pgmjax.models.relational.logic.lifted.counts import left_out, over
+from pgmjax.models.relational.logic.lifted.signs import NotCounted, redone
 from pgmjax.models.relational.template import PLANNED_SLOTS
 
 if TYPE_CHECKING:
@@ -38,6 +39,8 @@ _TERM, _SLOT = 8, 2**14
 _QUICK, _FEW_BYTES = 2**24, 2**24
 # Quantifiers on both sides of a relation make a grid, which cannot be contracted if it is wider than this.
 _WIDEST_GRID = 64
+# Terms may be this many times as large as their sum.
+_CANCELLED = 64
 
 
 def _or_on_the_host(verb: _Verb) -> _Verb:
@@ -93,14 +96,12 @@ class LiftedEngine(GroundEngine):
 
     @_or_on_the_host
     def log_prob(self, given: GivenWorlds) -> Array:
-        weights, on_the_ground = self._weights, super().log_partition
-
         def over_counted(whole: LiftedQuestion) -> Array:
             # Evidence on many pairs cannot be counted, but leaves little to ground.
             found = self._either(
                 given,
-                lambda part: answers.log_total(weights, part, whole.census),
-                lambda: over(on_the_ground(given), answers.log_total(weights, whole)),
+                lambda part: answers.log_total(self._weights, part, whole.census),
+                partial(self._ground_share, given, whole),
             )
             return self._result(found if given.soft or is_traced(found) else np.minimum(found, 0), given)
 
@@ -108,6 +109,23 @@ class LiftedEngine(GroundEngine):
         if _has_traced_zeros(given) and self._ground_cost(given) < np.inf:
             return grounded()
         return self._either(gathered(given.variables, None), over_counted, grounded)
+
+    def _ground_share(self, given: GivenWorlds, whole: LiftedQuestion) -> Array:
+        """ln of a ground total over a counted one. The groundings that both satisfy cancel before they are weighed."""
+        weights, features = self._weights, self.template._posed_features(given)
+        engine, evidence = on_network(features.network(weights, whole=False), given)
+        part, total = engine.log_partition(evidence), answers.log_total(weights, whole, levelled=True)
+        signs = np.ones(len(weights))
+        if_positive, if_not = [features.left_out(s) - left_out(s, whole.census) for s in (signs, -signs)]
+        found = (
+            over(part, total) + (namespace(weights).where(weights > 0, if_positive, if_not) * weights).sum()
+        )
+        # Heavy formulas that contradict each other leave terms that are far larger than their sum.
+        size = abs(finite(part)) + abs(finite(total))
+        lost = size > depth_limit(part.dtype, given.variables.count) + _CANCELLED * abs(found)
+        if not is_traced(constant(lost)) and lost.any():
+            raise NotCounted.for_rounding()
+        return marked_where(lost, found)
 
     @_or_on_the_host
     def joint(self, given: GivenWorlds, asked: list[str]) -> JointArrays:
@@ -243,7 +261,7 @@ class LiftedEngine(GroundEngine):
                 return grounded()
             try:
                 found = counted(question)
-            except SignedTerms as error:
+            except NotCounted as error:
                 reason = str(error)
             else:
                 self.was_signed |= question.census.graph.signed

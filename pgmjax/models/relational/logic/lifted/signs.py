@@ -22,8 +22,20 @@ from pgmjax.core.errors import TooLarge
 _MAX_CONDITION = 10_000
 
 
-class SignedTerms(TooLarge):
-    """The reason why terms of both signs cannot answer a question."""
+class NotCounted(TooLarge):
+    """The reason, found only once counting has begun, why it cannot answer a question."""
+
+    @classmethod
+    def for_rounding(cls) -> "NotCounted":
+        """Where the evidence or other formulas go against a huge weight."""
+        return cls(
+            "every world would pay a weight so large that it rounds away the differences between them. "
+            "Use smaller weights, and -inf for a log_likelihood that rules a state out"
+        )
+
+
+class SignedTerms(NotCounted):
+    """One that comes of terms of both signs."""
 
     @classmethod
     def because(cls, reason: str) -> "SignedTerms":
@@ -43,11 +55,15 @@ def difference(positive: Array, negative: Array) -> Array:
     return (positive + xp.where(alone, 0, kept)) * nan_unless(is_sound, xp.ones_like(gap))
 
 
+def has_nan(answer: Any) -> bool:
+    """Whether a NaN can be seen. `jit` and `vmap` hide the values, but differentiation alone does not."""
+    values = list(map(constant, jax.tree.leaves(answer)))
+    return not is_traced(values) and any(np.isnan(each).any() for each in values)
+
+
 def check_digits(answer: Any) -> None:
     """Refuse an answer in which a `difference` passed the bound. Under `jit` or `vmap` that is left to `redone`."""
-    # Differentiation alone hides no values.
-    values = list(map(constant, jax.tree.leaves(answer)))
-    if not is_traced(values) and any(np.isnan(each).any() for each in values):
+    if has_nan(answer):
         raise SignedTerms.because(
             f"its terms cancel to less than 1 part in {_MAX_CONDITION:,} here, "
             "as they do if witnesses are rare or impossible"
