@@ -7,6 +7,7 @@ from typing import Any, final
 import jax
 import numpy as np
 
+from pgmjax.contraction.exact import depth_limit, doubted, is_deep, mended
 from pgmjax.contraction.kernels.decoding import draw, picked, top
 from pgmjax.contraction.runner.memory import check_result_fits
 from pgmjax.contraction.semiring import Values
@@ -42,6 +43,7 @@ from pgmjax.inference.evidence import (
     likelihood_arguments,
     without_row_warnings,
 )
+from pgmjax.inference.masks import crosses_masks
 from pgmjax.inference.plan_summary import PlanSummary
 from pgmjax.inference.question import Question
 from pgmjax.inference.vanishing import vanishing_weights
@@ -161,6 +163,48 @@ class SkeletonComponent:
             for name, each in self._likelihood.items()
         }
         return xp.where(impossible[:, 0], -np.inf, self.ask(self.network.log_prob))
+
+
+def level(components: Sequence[SkeletonComponent], evidence: Evidence) -> Array:
+    """Where every skeleton may cross a mask, take the greatest off their `log_prob`s, and give it.
+
+    Their differences are found with exact sums if they must be.
+    """
+    logs, weights = (
+        stacked([each.log_prob for each in components]),
+        stacked([each.weight for each in components]),
+    )
+    top, gaps = _greatest_and_gaps(logs, weights)
+    largest = max([each.network for each in components], key=lambda network: len(network.states))
+    if (masked := crosses_masks(top, largest._product, evidence, top.dtype)) is np.False_:
+        return 0
+    questions = [
+        (each.network, each._cases, [own.entries for own in each._likelihood.values()], each._absent)
+        for each in components
+    ]
+    forms = tuple(
+        [tuple([(name, own.is_log) for name, own in each._likelihood.items()]) for each in components]
+    )
+    top, gaps = mended(
+        (doubted(top, masked), gaps), _exact_gaps, questions, logs != -np.inf, weights, static=forms
+    )
+    for each, own in zip(components, gaps):
+        each.log_prob, each._absent = own, each._absent - top
+    return top
+
+
+def _greatest_and_gaps(logs: Array, weights: Array) -> tuple[Array, Array]:
+    top = finite(constant(namespace(logs, weights).where(weights == 0, -np.inf, logs).max(0)))
+    return top, logs - top[None]
+
+
+def _exact_gaps(questions: Any, possible: Array, weights: Array, forms: Any) -> tuple[Array, Array]:
+    logs = []
+    for (network, cases, entries, absent), own in zip(questions, forms):
+        likelihood = {name: Weights(each, is_log) for (name, is_log), each in zip(own, entries)}
+        logs.append(absent + network.log_prob(cases, **likelihood_arguments(likelihood)))
+    top, gaps = _greatest_and_gaps(jax.numpy.where(possible, stacked(logs), -np.inf), weights)
+    return doubted(top, is_deep(top, depth_limit(top.dtype), ())), gaps
 
 
 def log_total(components: Sequence[SkeletonComponent]) -> Array:
@@ -349,7 +393,8 @@ class _EachSkeleton(Engine):
         self.mixture, self.variables, self.states = mixture, mixture._variables, mixture.states
 
     def log_prob(self, evidence: Evidence) -> Array:
-        return self._split(evidence)[1]
+        components = self._shares(evidence)
+        return level(components, evidence) + log_total(components)
 
     def joint(self, evidence: Evidence, asked: Asked) -> JointArrays:
         (components, total), own = self._split(evidence), self.states.subset(asked.discrete)
@@ -423,6 +468,6 @@ class _EachSkeleton(Engine):
         ]
 
     def _split(self, evidence: Evidence) -> tuple[list[SkeletonComponent], Array]:
-        """Each skeleton's share of the evidence, and (rows,) its log-probability."""
-        components = self._shares(evidence)
+        """Each skeleton's share of the evidence, and (rows,) its log-probability after they were levelled."""
+        level(components := self._shares(evidence), evidence)
         return components, log_total(components)

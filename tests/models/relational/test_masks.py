@@ -138,3 +138,17 @@ def test_compiled_markov_logic_gives_no_rounded_posterior():
     (total, rainy), slopes = ask(smokers(1e30), logs)
     assert total == pytest.approx(998e30)
     assert np.isnan([rainy, slopes[1]]).all()
+
+
+@pytest.mark.slow
+def test_a_mixture_of_skeletons():
+    """The first coin shows both sides, and a second coin is not seen."""
+
+    def ask(bent, heads):
+        mixture = pj.SkeletonMixture(coins(bent, heads), [{"coin": n, "toss": 2} for n in (1, 2)], [0.2, 0.8])
+        seen = {"Heads(0,0)": 0, "Heads(0,1)": 1}
+        return mixture.query(["skeleton", "Mint"], seen, likelihood={"Bent(1)": [1, 3, 2]}).values
+
+    right, traced = ask(*tables(MILD, float)), jax.jit(ask)
+    for mask in -1e9, LEAST:
+        assert_allclose(traced(*tables(mask, np.float32)), right, 1e-6)
