@@ -359,6 +359,7 @@ def test_wide_posteriors_keep_their_digits_once_they_leave_the_trace():
     assert p.entropy() == pytest.approx(np.log(1e8) + 1.5 * np.log(2 * np.pi * np.e), rel=1e-6)
 
 
+@pytest.mark.slow
 def test_the_kl_of_rounded_roots_is_right_or_nan():
     def kl(prior):
         def wide(scale):
@@ -415,6 +416,7 @@ FORMS = ["field", pytest.param("evidence", marks=slow), pytest.param("chain", ma
 
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("slopes", [jax.jacrev, pytest.param(jax.jacfwd, marks=slow)])
+@pytest.mark.slow
 def test_the_log_posterior_of_a_masked_state_has_its_derivative(form, slopes):
     def logs(scores):
         model, keywords = scored(form, scores)

@@ -101,6 +101,7 @@ def test_a_move_that_is_nearly_too_rare_for_floats():
 
 
 @pytest.mark.parametrize("verb", ["query", pytest.param("best", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_some_positions_of_a_chain(verb):
     rng = np.random.default_rng(0)
     unary = rng.normal(size=(4, 3)) + np.array([[0, -150, -150], [0, 0, 0], [-150, 0, 0], [0, 0, 0]])

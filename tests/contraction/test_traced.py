@@ -236,6 +236,7 @@ def pair(scores):
     return pj.MarkovNetwork([pj.Factor("a", log_values=scores), pj.Factor(["a", "b"], log_values=np.eye(3))])
 
 
+@pytest.mark.slow
 def test_cross_entropy_beside_a_masked_state_and_of_one():
     masks = np.array([-90.0, -800, -1e9, -np.inf])
     scores = np.column_stack([0 * np.ones(4), 0.5 * np.ones(4), masks])

@@ -51,6 +51,7 @@ def test_a_gap_among_many_states(size, rows):
     assert_array_equal(drawn[:-1, 1, 1], codes)
 
 
+@pytest.mark.slow
 def test_a_gap_among_many_states_under_jit():
     model, words, long = topics(5000)
     cases = model.encode(pd.DataFrame({"word": [4999, None, 64], "long": 0}))

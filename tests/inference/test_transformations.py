@@ -109,6 +109,7 @@ def test_gradients_match_finite_differences_at_zeros_too(seed, x64):
 
 
 @pytest.mark.parametrize("seed", sweep(range(4), 1))
+@pytest.mark.slow
 def test_hessians_and_posterior_gradients_match_finite_differences(seed, x64):
     rng, model = possible_model(seed, count=4, zeros=0.2)
     given, name = brute.rows_of(possible_frame(rng, model, 1))[0], model.variables[0]

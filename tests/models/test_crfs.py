@@ -132,6 +132,7 @@ def four_node_chain_graphs():
             yield graph
 
 
+@pytest.mark.slow
 def test_c_separation_is_independence_on_all_four_node_chain_graphs():
     rng, graphs = np.random.default_rng(0), list(four_node_chain_graphs())
     assert len(graphs) == 1688

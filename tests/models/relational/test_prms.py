@@ -174,6 +174,7 @@ def test_a_large_pedigree_is_a_few_blocks_and_ancestors_can_be_grounded_alone():
     assert part.query("Trait(6)")[1] == pytest.approx(0.317)
 
 
+@pytest.mark.slow
 def test_tied_gradients_pass_through_grounding():
     def build(prior, outcome, probs):
         count = Related("X(v)", where="Link(u, v)", aggregate="count", bins=[2])
@@ -235,6 +236,7 @@ def test_an_uncertain_number_of_objects_is_a_mixture():
         mixture.query("Y(0)", {"skeleton": 0, "X(1)": 1})
 
 
+@pytest.mark.slow
 def test_a_mixtures_gradient_survives_skeletons_that_are_ruled_out():
     def build(prior, probs):
         model = PRM(
@@ -288,6 +290,7 @@ def test_bad_input_is_named(build, message):
 
 
 @pytest.mark.parametrize("kind", sweep(["table", "leak", "likelihood"], 1))
+@pytest.mark.slow
 def test_a_mixtures_derivative_by_a_zero_that_rules_out_a_skeleton(kind):
     def log_prob(numbers, counts):
         zero, strength, prior = numbers

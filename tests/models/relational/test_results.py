@@ -11,6 +11,7 @@ from tests.io.zoo import PEOPLE, ZOO
 ILL = {"Ill": [True, False, True]}
 
 
+@pytest.mark.slow
 def test_a_plan_is_that_of_the_ground_network_or_of_the_plates():
     model = ZOO["plate-model"]()
     flu = next(name for name in model.ground(PEOPLE).variables if name.startswith("Flu"))

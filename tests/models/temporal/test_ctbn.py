@@ -171,6 +171,7 @@ def test_fitting_whole_trajectories_counts():
     assert ONE.fit_trajectories({"X": [0, 0]}, times=[0, 1]).unseen == (("X", (1,)),)
 
 
+@pytest.mark.slow
 def test_fitting_observations_at_some_times():
     times = np.random.default_rng(0).exponential(0.3, 30).cumsum()
     seen = TWO.sample(60, times=times, seed=0)

@@ -128,6 +128,7 @@ def test_compact_and_continuous_cpds_reach_the_generator(hidden):
     assert_allclose(cpds(fit.model)["worn"].parameters["probs"], [0.7, 0.3], atol=0.07)
 
 
+@pytest.mark.slow
 def test_a_logistic_of_a_measurement_and_a_hidden_state():
     def dbn(weights):
         step = [

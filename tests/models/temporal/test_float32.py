@@ -49,6 +49,7 @@ def cases(steps=STEPS):
     return [(np.zeros(9), prior, moves, track(*shifts)[:steps]) for prior, moves, *shifts in SCALES]
 
 
+@pytest.mark.slow
 def test_a_smoothed_gradient_under_a_vague_prior():
     seen = (np.arange(50) * 0.5 + np.random.default_rng(0).normal(size=50))[:, None]
 

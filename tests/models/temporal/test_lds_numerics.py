@@ -118,6 +118,7 @@ def test_the_program_does_not_grow_with_the_length():
     assert long < 1.1 * short
 
 
+@pytest.mark.slow
 def test_derivatives_are_right_at_singular_covariances():
     parameters = random_parameters(1, inputs=1, rank=1)
     values, inputs = [with_gaps(0, (4, 2)), with_gaps(1, (2, 2))], with_gaps(2, (4, 1), 0)

@@ -215,6 +215,7 @@ def test_posteriors_and_second_derivatives():
     assert_allclose(curvature, (answers(2e-5)[1] - 2 * answers(1e-5)[1] + answers(0.0)[1]) / 1e-10, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_verbs_under_jit_and_vmap():
     seen = np.array([[0, 1, 0], [1, 1, 0], [0, 5, 0]])
 

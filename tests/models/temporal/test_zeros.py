@@ -40,6 +40,7 @@ def updated(hmm, seen):
     return belief
 
 
+@pytest.mark.slow
 def test_updates_keep_the_derivative():
     def score(hmm):
         belief = updated(hmm, [0, 1, 0, 1])
@@ -48,12 +49,14 @@ def test_updates_keep_the_derivative():
     assert lost(score, LEFT_TO_RIGHT) == [0, 0, 0]
 
 
+@pytest.mark.slow
 def test_a_belief_with_a_state_far_behind_loses_it_and_no_other():
     hmm = pj.HMM([0.5, 0.5, 0], np.eye(3), [[1 - 1e-3, 1e-3], [1e-3, 1 - 1e-3], [0.5, 0.5]])
     assert lost(lambda hmm: updated(hmm, [0] * 80).log_prob, hmm) == [1, 6, 0]
 
 
 @pytest.mark.parametrize("verb", ["smooth", pytest.param("filter", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_a_scan_in_logarithms_keeps_it(verb, monkeypatch):
     cpds = [
         pj.TableCPD("state", [pj.previous("state")], FROZEN.transition),
