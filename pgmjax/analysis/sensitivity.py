@@ -12,7 +12,7 @@ from pgmjax.contraction.network import Network
 from pgmjax.contraction.runner.devices import on_device
 from pgmjax.contraction.runner.memory import check_result_fits
 from pgmjax.contraction.semiring import Values
-from pgmjax.contraction.tables import Tables
+from pgmjax.contraction.tables import Tables, without_cancelling
 from pgmjax.core.aliases import ArrayLike
 from pgmjax.core.arrays import Array, as_floats, constant, is_traced, namespace, nan_unless, nan_where
 from pgmjax.core.errors import EvidenceError, ModelError, listing
@@ -375,12 +375,16 @@ def _lowered(question: Question) -> tuple[Network, Tables, Array, Callable[[Arra
 def _gradient(network: Network, tables: Tables, codes: Array, joint: Array, total: Array) -> Array:
     """(rows, entries): the derivative of joint / total, from the logarithms of both in each row."""
     rows = len(total)
-    gradient = np.zeros(rows * len(tables.entries))
+    gradient, of_total = np.zeros((2, rows * len(tables.entries)))
     signs, scales = np.repeat([1, -1], rows), np.concatenate([-total, joint - 2 * total])
     for columns, places, logs in log_gradient(network, tables, codes):
         terms = signs[columns] * np.exp(logs + scales[columns])
-        np.add.at(gradient, (places + columns % rows * len(tables.entries)).ravel(), terms.ravel())
-    return gradient.reshape(rows, len(tables.entries))
+        shares = np.exp(logs + tables.logs[places] - total[columns % rows]) * (columns >= rows)
+        places = (places + columns % rows * len(tables.entries)).ravel()
+        np.add.at(gradient, places, terms.ravel())
+        np.maximum.at(of_total, places, shares.ravel())
+    gradient, of_total = (each.reshape(rows, len(tables.entries)).T for each in (gradient, of_total))
+    return without_cancelling(gradient, np.exp(tables.logs)[:, None], of_total, tables.segments).T
 
 
 def _bearing_on(variables: tuple[int, ...], network: Network, tables: Tables) -> Array:

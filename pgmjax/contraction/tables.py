@@ -78,6 +78,17 @@ class Segments:
         return jnp.concatenate([piece.repeat(length, 0) for piece, (_, _, length) in zip(pieces, self._even)])
 
 
+def without_cancelling(derivatives: Array, values: Array, shares: Array, tables: Segments) -> Array:
+    """A posterior's derivatives by the `values` of some tables, given each entry's share of the total.
+
+    By an entry that has nearly all of it, the derivative is a difference of nearly equal terms. But scaling a
+    table moves no posterior, so the derivatives times the values sum to 0, and the others give that one.
+    """
+    xp, leads = namespace(derivatives), shares > 0.99
+    others = tables.spread(tables.sum(xp.where(leads | (values == 0), 0, derivatives) * values))
+    return xp.where(leads, -others / xp.where(leads, values, 1), derivatives)
+
+
 # --- The numbers of a network: all its tables, end to end in one flat array.
 
 

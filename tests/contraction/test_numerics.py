@@ -120,3 +120,42 @@ def test_transposing_many_axes_in_jax_keeps_the_rank_low(seed):
         max(var.aval.ndim for step in jax.make_jaxpr(arrange)(array.ravel()).eqns for var in step.outvars)
         <= 8
     )
+
+
+def rare_fault(p, q):
+    """The alarm needs a fault, whose chance is p or q. The report follows the cause, and the fault."""
+    return pj.BayesianNetwork(
+        [
+            pj.TableCPD("cause", [], [0.7, 0.3]),
+            pj.TableCPD("fault", ["cause"], [[1 - p, p], [1 - q, q]]),
+            pj.TableCPD("alarm", ["fault"], [[1, 0], [0.2, 0.8]]),
+            pj.TableCPD("report", ["fault"], [[0.9, 0.1], [0.35, 0.65]]),
+        ]
+    )
+
+
+def test_the_sensitivity_to_a_tiny_probability_that_the_evidence_needs():
+    for p in 1e-8, 1e-30:
+        found = rare_fault(p, p * p).sensitivity({"cause": 0}, {"alarm": 1})
+        np.testing.assert_allclose(found.derivative[found.value == p], 0.21 / (0.7 + 0.3 * p) ** 2, 1e-9)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("derivative", "x64", "least"),
+    [(jax.grad, False, 1e-18), (jax.grad, True, 1e-100), (jax.jacfwd, False, 1e-9)],
+)
+def test_a_posteriors_derivative_by_a_tiny_probability_that_the_evidence_needs(derivative, x64, least):
+    def loss(p, q, weights):
+        found = rare_fault(p, q).marginals({"alarm": 1}, variables=["cause", "report"])
+        return weights @ jnp.stack(
+            [found["cause"].values[0], found["cause"].log_values[0], found["report"].values[1]]
+        )
+
+    # P(cause = 0) is 0.7 p / (0.7 p + 0.3 q). The report does not depend on p, even where q is as likely a cause.
+    p = np.array([0.1, 1e-5, 1e-8, least, least, 1e-8])
+    q, weights = np.append(p[:-1] ** 2, 1e-8), np.eye(3)[[0, 0, 0, 0, 1, 2]]
+    with jax.enable_x64(x64):
+        found = jax.jit(jax.vmap(derivative(loss)))(p, q, weights)
+    expected = 0.21 / (0.7 + 0.3 * p) ** 2 * [1, 1, 1, 1, 1, 0]
+    assert_allclose(found, expected, atol=1e-5)

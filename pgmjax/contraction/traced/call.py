@@ -118,6 +118,12 @@ class Call(NamedTuple):
         plain = not arrays.directions and arrays.weights is None and arrays.scales is None
         return plain and self.wanted == (self.job.probes,)
 
+    def may_cancel(self, arrays: Arrays) -> bool:
+        """Whether this is a posterior's derivative by plain values. By a tiny one p, it has terms near 1 / p."""
+        tables, moving = self.job.tables, set(self.wanted).union(*arrays.directions)
+        plain = self.job.part_of[tables.is_traced & ~tables.is_log]
+        return bool(self.wanted and arrays.directions) and not moving.isdisjoint(plain.tolist())
+
     def is_own(self, part: int, arrays: Arrays) -> bool:
         """Whether each row has a copy of a part to itself."""
         return self.owners[part] is None and len(arrays.parts[part]) == len(arrays.codes)

@@ -16,6 +16,7 @@ from pgmjax.contraction.kernels.operands import Operands, slice_states
 from pgmjax.contraction.runner.memory import rows_within
 from pgmjax.contraction.runner.tracing import in_float64, in_traced_tiles, mended
 from pgmjax.contraction.semiring import REDOING, Scaled
+from pgmjax.contraction.tables import Segments, without_cancelling
 from pgmjax.contraction.traced.call import Arrays, Call, Flat, Found, PartGroup, places_of
 from pgmjax.core.arrays import Array, nan_where
 from pgmjax.core.matrices import take
@@ -36,9 +37,8 @@ class CarefulPath:
         self.call, self.arrays, job = call, arrays, call.job
         self.pairs, self.posterior = arrays.pairs, call.gives_posterior(arrays)
         # Beside a mask such as -1e9, a float32 exponent has no digits left for the other factors.
-        self.is_wide = (
-            bool(call.wanted or arrays.directions) and job.dtype == np.float32 and job.tables.any_log
-        )
+        masked = bool(call.wanted or arrays.directions) and job.tables.any_log
+        self.is_wide = job.dtype == np.float32 and (masked or call.may_cancel(arrays))
         floats = 2 * self.pairs.size * (1 + self.is_wide)
         self.plan = job.plan(bool(call.wanted), floats, len(arrays.codes))
         program = self.plan.program
@@ -122,7 +122,7 @@ class CarefulPath:
             total, gradient = self._slices(numbers, codes, counted, weights, gradient)
         else:
             total, adjoints = self._slice(numbers, codes)
-            gradient = self._added(gradient, total, adjoints, codes, counted, weights, numbers[-1])
+            gradient = self._added(gradient, total, adjoints, codes, counted, weights, numbers)
         if self.pairs.order:
             shares = total.over(total.map(lambda each: each[:1])).value()
             by_row = self.pairs.apply(lambda z: jnp.log(z[0]), [{0: each} for each in shares])[-1]
@@ -171,7 +171,7 @@ class CarefulPath:
             lines = [codes[:fixed], jnp.broadcast_to(own[:, None], (len(own), self.tile))]
             part, adjoints = self._slice(numbers, codes, jnp.concatenate(lines))
             sums = self._added(
-                sums, total, adjoints, codes, counted & again, weights, numbers[-1], jnp.concatenate(lines)
+                sums, total, adjoints, codes, counted & again, weights, numbers, jnp.concatenate(lines)
             )
             return (total.map(lambda old, new: jnp.where(again, old, new), total.plus(part)), sums), None
 
@@ -202,7 +202,7 @@ class CarefulPath:
         codes: Array,
         counted: Array,
         weights: Array,
-        scales: Array,
+        numbers: list[Array],
         fixed: Array | None = None,
     ) -> Array:
         """The gradient, with that of the rows that are counted."""
@@ -216,15 +216,23 @@ class CarefulPath:
         if self.posterior:
             logs = jnp.where(counted[None], shares.log()[:, 0], -np.inf)
             return sums.at[places].set(jnp.logaddexp(take(sums, places), logs), mode="promise_in_bounds")
+        own = places_of(self.inputs, self.moving, self.flat.starts(self.inputs, codes, fixed))
         if self.arrays.scales is not None and job.probes in self.call.wanted:
-            own = places_of(self.inputs, self.moving, self.flat.starts(self.inputs, codes, fixed))
-            shares = shares.times(Scaled.exp(take(scales, own)[:, None]))
+            shares = shares.times(Scaled.exp(take(numbers[-1], own)[:, None]))
         components = zip(shares.value().swapaxes(0, 1), total.over(whole).value())
         gradient = self.pairs.apply(
             lambda each: each[0] / each[1][None], [dict(enumerate(c)) for c in components]
         )
-        gradient = jnp.where(counted[None], gradient[-1] * weights[None], 0)
-        return sums.at[places].add(gradient, mode="promise_in_bounds")
+        found = gradient[-1]
+        if self.call.may_cancel(self.arrays) and job.probes not in self.call.wanted and not self.plan.sliced:
+            tables = self.inputs.tables[np.array(self.moving) - 1]
+            tensors = Segments([self.plan.program.volumes[tensor] for tensor in self.moving])
+            moved = np.isin(job.part_of[tables], list(set().union(*self.arrays.directions)))
+            plain = tensors.spread(~(moved | job.tables.is_log[tables]))[:, None]
+            values = jnp.where(plain, take(numbers[0], own), 0)
+            found = without_cancelling(found, values, values * gradient[0], tensors)
+        found = jnp.where(counted[None], found * weights[None], 0)
+        return sums.at[places].add(found, mode="promise_in_bounds")
 
 
 def _shifted(group: PartGroup, entries: Array) -> tuple[Array, Array]:

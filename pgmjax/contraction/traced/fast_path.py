@@ -4,7 +4,7 @@ Tables that rows share, or read through their codes, are scaled once and gathere
 are scaled with its tile: small ones all together with rows last, and large ones each as it lies.
 """
 
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple, final
 
 import jax
@@ -24,7 +24,7 @@ from pgmjax.contraction.planning.program import ONE, Program
 from pgmjax.contraction.runner.memory import rows_within
 from pgmjax.contraction.runner.tracing import in_traced_tiles
 from pgmjax.contraction.traced.call import Arrays, Call, Flat, Found, PartGroup, pieces, places_of
-from pgmjax.core.arrays import Array
+from pgmjax.core.arrays import Array, nan_where
 from pgmjax.core.matrices import totals_at
 
 # From this many entries, a table is worth its own few kernels to spare it two transpositions.
@@ -300,14 +300,19 @@ class FastPath:
             if factors is not None and job.probes in component:
                 component[job.probes] *= factors
         found = self.pairs.apply(partial(self._gradients, codes), [a | b for a, b in zip(own, flat)])
-        log_total, (by_row, gradients, _, _) = found[0][0], found[-1]
+        log_total, (by_row, gradients, *_) = found[0][0], found[-1]
         if factors is not None and job.probes in self.call.wanted:
             at = [group.is_probes for group in self._wanted(self.stacked)].index(True)
             gradients[at] *= factors
             # A row in which that overflows becomes NaN, and so goes to the careful path.
             by_row += 0 * gradients[at].sum(1)
+        checked = [each[3] for each in found]
+        if self.call.may_cancel(self.arrays):
+            checked = [*checked[1:-1], self._cancelled(checked[0], checked[-1], by_row, rows)]
+        bounds = [bound for each in found for bound in each[4]]
+        bounds += [array.sum(0) for each in checked for array in each]
         # The NaN that marks a doubted total may have a tangent of zero.
-        finite = jnp.isfinite(sum([each[3] for each in found], by_row)) & jnp.isfinite(log_total)
+        finite = jnp.isfinite(jnp.stack([by_row, *bounds]).sum(0)) & jnp.isfinite(log_total)
         impossible = log_total == -np.inf
         blind |= sum([_moves_zeros(group, own) for group in self.stacked + self.direct]) > 0
         vouched = ~blind & (finite | impossible)
@@ -321,17 +326,41 @@ class FastPath:
             factor = partial(jnp.where, (counts & counted & vouched)[None])
             sums = [
                 self._added(each, [factor(own * weights[None], 0) for own in adjoints], starts)
-                for each, (_, _, adjoints, _) in zip(sums, found)
+                for each, (_, _, adjoints, *_) in zip(sums, found)
             ]
         return (by_row, gradients, vouched), sums
 
-    def _gradients(
-        self, codes: Array, named: dict[int, Array]
-    ) -> tuple[Array, list[Array], list[Array], Array]:
-        """Totals, each own group's gradient, the coded and the shared adjoints, and a sum that shows any NaN."""
+    def _cancelled(self, first: list[Array], last: list[Array], by_row: Array, rows: _Rows) -> list[Array]:
+        """The `last` derivatives of some adjoints, with NaN for those that are differences of far larger terms.
+
+        Those terms are about the adjoint times the size of the directions, or times the derivative of ln Z.
+        """
+        size, job, volumes = 1, self.call.job, self.plan.program.volumes
+        for bit, direction in enumerate(self.arrays.directions):
+            own = rows.own[1 << bit]
+            tops = [abs(own[p]).max(1) if p in own else abs(direction[p]).max()[None] for p in direction]
+            size *= reduce(jnp.maximum, tops)[None]
+        terms = [(size + abs(by_row)[None]) / depth_limit(job.dtype)] * len(first)
+        for at, tensors in (-2, self._coded), (-1, self._shared):
+            # These adjoints are by values, which a table of logarithms has yet to multiply them by.
+            in_logs = job.tables.is_log[self.inputs.tables[np.array(tensors, int) - 1]]
+            if in_logs.any():
+                terms[at] = terms[at] * ~in_logs.repeat([volumes[tensor] for tensor in tensors])[:, None]
+        # A posterior's derivative may yet be divided by that posterior, for its logarithm's.
+        floors = [size * a if job.probes in self.call.wanted else size for a in first]
+        return [
+            nan_where(a * term > floor + abs(b), a + b)
+            for a, b, term, floor in zip(first, last, terms, floors)
+        ]
+
+    def _gradients(self, codes: Array, named: dict[int, Array]) -> tuple[Array, *tuple[list[Array], ...]]:
+        """Totals, each own group's gradient, the coded and the shared adjoints, and what shows any NaN.
+
+        That is some (entries, rows) adjoints, and some bounds by row.
+        """
         (log_total, root, adjoints, direct, bounds), slopes = self._steps(codes, None, named)
         if not self.call.wanted:
-            return log_total, [], [], jnp.zeros_like(log_total)
+            return log_total, [], [], [], []
         factor = 1 / (jnp.where(root == 0, np.nan, root) * self.guard.one)
         volumes, starts, first = self.plan.program.volumes, self.lowered.stacked, 0
         stacked: list[Array] = []
@@ -349,12 +378,8 @@ class FastPath:
                 own = jnp.concatenate([direct[self._tensor_of[table]] for table in group.tables.tolist()], 1)
                 gradients.append(own * factor.T * slope)
         flat = [each * factor for each in adjoints[-2:]]
-        return (
-            log_total,
-            gradients,
-            flat,
-            jnp.stack([*bounds, *[each.sum(0) for each in stacked + flat]]).sum(0),
-        )
+        lying = [each.T for each in gradients[len(stacked) :] if self.call.may_cancel(self.arrays)]
+        return log_total, gradients, flat, stacked + lying + flat, bounds
 
     def _added(self, sums: Array, adjoints: list[Array], starts: Array) -> Array:
         """The sums of the flat tables' adjoints, with those of a tile."""
