@@ -1,6 +1,7 @@
 """Arrays in NumPy or JAX: which of the two a computation needs, positions, users' data, and random noise."""
 
 import sys
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from math import prod
 from numbers import Integral
@@ -209,6 +210,10 @@ def padded_rows(rows: int) -> int:
 # --- Users' data as floats.
 
 
+# The `_runs` of each tracer, by its id and while it lives.
+_RUNS: dict[int, list[tuple[object, int]]] = {}
+
+
 class Labelled(TypeError):
     """Numbers came with labels, which only `core.parameters.read` can follow."""
 
@@ -220,15 +225,32 @@ def as_floats(data: Any, *, labels: bool = True) -> Array:
     because the caller has read them.
     """
     if type(data) not in _PLAIN:
-        data = data if type(data) is list and _is_plain(data, labels) else _unlabelled(data, labels)
+        given = data = data if type(data) is list and _is_plain(data, labels) else _unlabelled(data, labels)
         if isinstance(data, list | tuple):
             try:
                 return _read_only(data)
             except jax.errors.TracerArrayConversionError:
                 data = jnp.asarray(data)
         if isinstance(data, jax.core.Tracer):
-            return data.astype(jnp.result_type(data, float))
+            if (floats := data.astype(jnp.result_type(data, float))) is not given:
+                _runs(floats, [run for leaf in jax.tree.leaves(given) for run in _runs(leaf)])
+            return floats
     return _read_only(data)
+
+
+def _runs(array: Array, made_of: list[tuple[object, int]] | None = None) -> list[tuple[object, int]]:
+    """A tag and a size for each of the user's arrays that this one holds, in order. Only a tracer's is not None."""
+    if not isinstance(array, jax.core.Tracer):
+        return [(None, np.size(array))]
+    if id(array) not in _RUNS:
+        _RUNS[id(array)] = made_of or [(object(), array.size)]
+        weakref.finalize(array, _RUNS.pop, id(array))
+    return _RUNS[id(array)]
+
+
+def origins(array: Array) -> list[tuple[object, int] | None]:
+    """A name for each traced entry, which is the same wherever `as_floats` has put that number."""
+    return [None if tag is None else (tag, at) for tag, size in _runs(array) for at in range(size)]
 
 
 def are_plain(*each: Any) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 from pgmjax.contraction.gaussian.factorise import Blocks, Scalars, ScalarSteps, narrow_steps
 from pgmjax.contraction.gaussian.moments import GaussianMoments, Want, marked, moments
 from pgmjax.contraction.gaussian.pattern import Lines, Pattern, Quadratic
-from pgmjax.contraction.gaussian.rounding import checked, in_decimals, rescued
+from pgmjax.contraction.gaussian.rounding import checked, in_decimals, may_cancel, rescued
 from pgmjax.contraction.gaussian.schedule import FrontSchedule
 from pgmjax.contraction.recurrence import unless_any
 from pgmjax.contraction.runner.devices import is_accelerator
@@ -344,7 +344,10 @@ def _traced(job: EliminationJob, *arrays: Any) -> GaussianMoments:
         own = narrow._replace(traced=False) if lines.stds.dtype == np.float64 else job
         return _by_roots(own, *lines.form(deepcopy(job.pattern))[1:3], *given, lines)
 
-    return rescued(_by_roots(narrow, *arrays), job.want, eliminate, partial(_mended, job), lines, *given)
+    strict = job.host is not None and may_cancel(job.pattern, job.want)
+    return rescued(
+        _by_roots(narrow, *arrays), job.want, eliminate, partial(_mended, job), strict, lines, *given
+    )
 
 
 def _mended(job: EliminationJob, found: GaussianMoments, lines: Lines, *given: Array) -> GaussianMoments:

@@ -51,12 +51,15 @@ class Pattern:
 
     With a `height` it is the A of exp(-|Ax - b|²/2), a square-root form, which has that many rows.
     Without, it is the J of exp(h'x - x'Jx/2), with both triangles listed. Repeated places add.
+    If some entries are one traced number, `ties` has for each entry the first of its copies.
     """
 
-    def __init__(self, size: int, rows: Any, columns: Any, height: int | None = None) -> None:
-        self.size, self.height = size, height
+    def __init__(
+        self, size: int, rows: Any, columns: Any, height: int | None = None, ties: Array = None
+    ) -> None:
+        self.size, self.height, self.ties = size, height, ties
         self.rows, self.columns = np.asarray(rows, np.intp), np.asarray(columns, np.intp)
-        self._key = size, height, self.rows.tobytes(), self.columns.tobytes()
+        self._key = size, height, self.rows.tobytes(), self.columns.tobytes(), ties is None or ties.tobytes()
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Pattern) and self._key == other._key
@@ -102,7 +105,9 @@ class Lines(NamedTuple):
 
     def form(self, pattern: Pattern) -> "Quadratic":
         """The form, which keeps these numbers, since the division rounds them."""
-        scaled = self.entries / self.stds[unshared(pattern.rows)], self.vector / self.stds
+        # Derivatives by the copies of a number can be huge and cancel, so they are summed in these digits.
+        entries = self.entries if pattern.ties is None else self.entries[unshared(pattern.ties)]
+        scaled = entries / self.stds[unshared(pattern.rows)], self.vector / self.stds
         return Quadratic(pattern, *scaled, self)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from pgmjax.contraction.gaussian.factorise import Blocks, Scalars, ScalarSteps
 from pgmjax.contraction.gaussian.moments import GaussianMoments, Want, irregular, moments, spread_of
-from pgmjax.contraction.gaussian.pattern import Lines, Quadratic
+from pgmjax.contraction.gaussian.pattern import Lines, Pattern, Quadratic
 from pgmjax.contraction.recurrence import any_in_batch
 from pgmjax.contraction.runner.memory import check_result_fits
 from pgmjax.contraction.runner.tracing import in_float64, with_remainders
@@ -35,28 +35,38 @@ def checked(
 ) -> GaussianMoments:
     """The `moments`, with the variables that have `failed` to keep their digits; or `for_float32`, the suspects."""
     found = moments(factor, form, free, x, noise, want)
-    failed = _suspects(factor, form, free, want)[..., None]
+    failed, cancelled = _suspects(factor, form, free, want)
     disagree = partial(_disagree, found, factor, form, free, x, want)
     if factor.traced and not want.for_float32:
         wrong = jax.lax.cond(any_in_batch(failed), disagree, lambda: jnp.zeros(found.log_total.shape, bool))
-        return found._replace(failed=failed & wrong.any(1)[None, :, None])
+        return found._replace(failed=failed & wrong.any(1)[None, :, None] | cancelled)
     work = x.shape[1] * (factor.schedule.flops + factor.schedule.entries * x.shape[2])
     if factor.xp is np and work > _CHEAP and failed.any():
         failed &= disagree().any(1)[None, :, None]
-    return found._replace(failed=failed)
+    return found._replace(failed=failed | cancelled)
 
 
-def _suspects(factor: Blocks, form: Quadratic, free: Array, want: Want) -> Array:
-    """The (variables, forms) that are too loose for the precision, as one inverse iteration finds them."""
+def may_cancel(pattern: Pattern, want: Want) -> bool:
+    """Whether a derivative is a sum over tied entries, whose terms can be the square of the looseness."""
+    return pattern.ties is not None and want.kind != "total"
+
+
+def _suspects(factor: Blocks, form: Quadratic, free: Array, want: Want) -> tuple[Array, Array]:
+    """The (variables, forms, 1) that are too loose for the precision, as one inverse iteration finds them.
+
+    And those that are too loose for a derivative that `may_cancel`, however well their values agree.
+    """
     xp, dtype = namespace(form.entries, free), form.entries.dtype
     scales = xp.sqrt(constant(form.diagonal()))[..., None]
     noise = constant(factor.up(irregular(len(free), dtype)[:, None, None] * scales))
     noise = noise / xp.maximum(abs(noise).max(0, keepdims=True, initial=0), np.finfo(dtype).tiny)
     # With noise of length 1, no variable moves by more than its standard deviation.
     noise = noise / xp.sqrt(xp.maximum((noise * noise).sum(0, keepdims=True), 1))
-    looseness = abs(constant(factor.down(noise)) * scales)[..., 0]
+    looseness = abs(constant(factor.down(noise)) * scales)
     tolerance = _tolerance(np.dtype(np.float32) if want.for_float32 else dtype)
-    return free & ~(looseness < tolerance / 10 / np.finfo(dtype).eps)
+    most, free = tolerance / np.finfo(dtype).eps, free[..., None]
+    tied = factor.differentiable and may_cancel(form.pattern, want)
+    return free & ~(looseness < most / 10), free & (looseness > most**0.5) if tied else np.False_
 
 
 def _disagree(
@@ -102,11 +112,12 @@ def rescued(
     want: Want,
     eliminate: Callable[..., GaussianMoments],
     mend: Callable[..., GaussianMoments],
+    strict: bool,
     *arrays: Any,
 ) -> GaussianMoments:
     """What was `found` in float32 or, if any of that is suspect, what `eliminate(*arrays)` gives in float64.
 
-    The forms that fail in that too are left to `mend(moments, *arrays)`.
+    The forms that fail in that too are left to `mend(moments, *arrays)`. If `strict`, so are all suspects.
     """
     assert found.failed is not None
     suspect, found = found.failed.any() | jnp.isnan(found.log_total).any(), found._replace(failed=None)
@@ -115,7 +126,7 @@ def rescued(
         exact = eliminate(*arrays)
         failed, exact = exact.failed, exact._replace(failed=None)
         # A form that is suspect in float64 too is still right if the two precisions agree. A TPU has only one.
-        agree: Array = np.bool_(exact.log_total.dtype == np.float64)
+        agree: Array = np.bool_(exact.log_total.dtype == np.float64 and not strict)
         for own, other in zip(jax.tree.leaves(exact), jax.tree.leaves(rough)):
             near = abs(own - other) <= _tolerance(np.dtype(np.float32)) * (abs(own) + (own.ndim == 2))
             agree &= near.all((*range(own.ndim - 2), -1))[:, None]

@@ -18,6 +18,7 @@ from pgmjax.core.arrays import (
     marked_unless,
     namespace,
     nan_where,
+    origins,
     traced_dtype,
     unshared,
     within_runs,
@@ -348,9 +349,34 @@ class HybridProduct(Joint):
         own = group.starts[:, None, None] + states
         weights = numbers.weights[group.weights[:, None, None] + group.steps[:, None, None] * states[rows]]
         stds = numbers.stds[own]
-        form = Lines(-weights, numbers.intercepts[own], stds).form(group.pattern)
+        form = Lines(-weights, numbers.intercepts[own], stds).form(pattern := group.pattern)
+        if self._ties is not None:
+            _, first, copies = np.unique(self._ties[group.weights], return_index=True, return_inverse=True)
+            ties = np.where(group.weights < 0, np.arange(len(copies)), first[copies])
+            if (ties != np.arange(len(ties))).any():
+                form = form._replace(
+                    pattern=Pattern(pattern.size, rows, pattern.columns, pattern.height, ties)
+                )
         log_scale = -xp.log(stds).sum(0) - len(stds) * LOG_2PI / 2
         return Part(group.scope, group.variables, form, log_scale, self._stiff)
+
+    @lazy
+    def _ties(self) -> Array | None:
+        """For each traced weight, the place of the first that is the same number in every state."""
+        if not is_traced(self._numbers.weights):
+            return None
+        ties, places = np.arange(len(self._numbers.weights)), dict[Any, int]()
+        for cpd in self.linear:
+            start, count, own = (
+                self.wiring.lines[cpd.child].weights,
+                len(cpd.continuous) - 1,
+                origins(cpd.weights),
+            )
+            for at in range(count):
+                if None not in (states := own[at::count]):
+                    key = cpd.discrete if len(states) > 1 else (), *states
+                    ties[start + at] = places.setdefault(key, start + at)
+        return ties
 
     def _end_to_end(self) -> LinearNumbers:
         dtype = traced_dtype([(cpd.intercept, cpd.weights, cpd.spread) for cpd in self.linear])

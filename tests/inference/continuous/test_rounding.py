@@ -156,6 +156,18 @@ def test_derivatives_in_decimals():
     np.testing.assert_allclose(found, [-(2.0**-101), 2.0**-101], 1e-9)
 
 
+@pytest.mark.slow
+def test_the_derivative_by_a_weight_that_two_cpds_share():
+    def mean(weight, prior):
+        roots = [pj.LinearGaussian(name, var=prior) for name in (0, 1)]
+        readings = [pj.LinearGaussian(name, [0, 1], weights=[1, weight], var=name - 1) for name in (2, 3)]
+        return pj.BayesianNetwork(roots + readings).marginals({2: 1.0, 3: 1.5}, variables=[0]).mean[0]
+
+    # The readings say that x0 + w x1 is 7/6, of which x0 takes 1 / (1 + w²). Each CPD's own derivative is near the prior.
+    slope = jax.jit(jax.grad(mean))
+    np.testing.assert_allclose([slope(3.0, prior) for prior in (2e5, 1e8, 1e15, 1e30)], -0.07, 1e-4)
+
+
 def test_a_trace_that_cannot_need_decimals_does_not_call_the_host():
     assert "callback" not in jax.jit(lambda y: chain(3, 1).log_prob({2: y})).lower(1.0).as_text()
 
