@@ -5,7 +5,8 @@ The logarithm of a posterior is a sum of small tables, whose expectation or maxi
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
-from functools import partial
+from functools import partial, reduce
+from operator import or_
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -15,16 +16,19 @@ from pgmjax.analysis.steepness import Margin, Posteriors, Source
 from pgmjax.contraction.contract import contract
 from pgmjax.contraction.counts import log_gradient, log_joint
 from pgmjax.contraction.network import Indices, Network, Task, volume
-from pgmjax.contraction.tables import Segments, Tables
+from pgmjax.contraction.semiring import REDOING, nan_marker_of, with_nan_marker
+from pgmjax.contraction.tables import Segments, Stack, Tables
 from pgmjax.core.arrays import Array, constant, finite, is_traced, log, namespace, nan_where, padded_rows
 from pgmjax.core.errors import ModelError, listing
-from pgmjax.core.labels import GAP, Domain
+from pgmjax.core.labels import GAP, Domain, picked
 from pgmjax.core.matrices import add_at
 from pgmjax.core.names import Name, Names
 from pgmjax.core.options import options
 from pgmjax.core.parameters import scalar
 from pgmjax.factors.tables.factor import Factor
+from pgmjax.graph.elimination import adjacency_of, eliminate
 from pgmjax.inference.evidence import Evidence
+from pgmjax.inference.masks import crosses_masks, exact_shares
 from pgmjax.inference.planned import posterior
 from pgmjax.inference.product import Product
 from pgmjax.inference.question import TOTAL, Question, numbered
@@ -311,11 +315,13 @@ def entropies(source: Source, signed: Signed) -> Array:
                 for sign, _, out in margins_of(joint, signed)
             )
             return steep_entropies(source, scalar(found), joint, partial(_table_of, every), signed)
+        levelled = product.levelled()
         questions = {
-            own: Question(product, evidence, product.domain.numbered(own)) for _, own in signed if own
+            own: Question(levelled, evidence, product.domain.numbered(own)) for _, own in signed if own
         }
         each = {own: _entropy(question, own, every) for own, question in questions.items()}
         found, first = sum(sign * each[own][1] for sign, own in signed if own), questions[every]
+        found = _past_masks(found, each[every][0], tuple(signed), True, product, evidence)
         found = _answer(first, found, first.impossible(each[every][0]))
     return source.steep(found, partial(_impossible_mass, signed))
 
@@ -334,6 +340,84 @@ def _cancels(found: Array, log_total: Array, mean: Array) -> Array:
     with np.errstate(over="ignore", invalid="ignore"):
         error = abs(log_total) * np.finfo(log_total.dtype).eps * (1 if is_traced(mean) else 1 + abs(mean))
     return (error > (1 + abs(found)) / 100) & (log_total > -np.inf)
+
+
+def _past_masks(
+    found: Array,
+    log_total: Array,
+    signed: Signed,
+    cross: bool,
+    product: Product,
+    evidence: Evidence,
+    *other: Product,
+) -> Array:
+    """A measure that was `found` from totals or, where those cross masks, the same `_by_chain_rule`."""
+    xp = namespace(found)
+    deep = xp.where(xp.isnan(found) & (log_total > -np.inf), np.finfo(log_total.dtype).min, log_total)
+    masked = reduce(or_, [crosses_masks(deep, each, evidence, deep.dtype) for each in (product, *other)])
+    if masked is np.False_:
+        return found
+    how = signed, cross, found.dtype
+    (exact,) = exact_shares((masked, found), _by_chain_rule, product, evidence, how, *other)
+    return xp.where(xp.isnan(exact), found, exact)
+
+
+def _by_chain_rule(product: Product, evidence: Evidence, how: Any, *other: Product) -> tuple[Array, Array]:
+    """A signed sum of cross-entropies or KLs, with the `other` or else with itself. It subtracts no totals.
+
+    Its terms are those of each variable given its neighbours when it is eliminated, whose posteriors keep their digits.
+    """
+    (signed, cross, dtype), found, domain = how, jax.numpy.zeros(evidence.codes.shape[1]), product.domain
+    if REDOING.get() != "exactly":
+        # Without the host, this would be compiled and allocated for every call.
+        return np.False_, (found + np.nan).astype(dtype)
+    for sign, names in [each for each in signed if each[1]]:
+        mine = Question(product, evidence, domain.numbered(names), True)
+        kept = set(mine.variables) if other else _with_decided(mine, names)
+        edges = [edge for _, edge, _ in _parts(mine.job.network, kept)]
+        for each in other:
+            theirs = Question(
+                each, _restated(evidence, domain, each.domain), each.domain.numbered(names), True
+            )
+            parts = _parts(theirs.job.network, set(theirs.variables))
+            edges += [domain.numbered(picked(each.domain.names, edge)) for _, edge, _ in parts]
+        sizes = mine.job.network.sizes
+        order = eliminate(adjacency_of(edges, len(sizes)), sizes, stages=[sorted(set().union(*edges))])
+        cliques = [(*sorted(around), index) for index, around in zip(order.order, order.neighbours)]
+        ours = others = _posteriors(mine, cliques)
+        for each in other:
+            named = [picked(domain.names, clique) for clique in cliques]
+            others = [
+                table[(..., *np.ix_(*[order_in(each.domain, domain, name) for name in own]))]
+                for own, table in zip(named, _posteriors(theirs, list(map(each.domain.numbered, named))))
+            ]
+        for p, q in zip(ours, others):
+            terms = p * ((0 if cross else _log_conditional(p)) - _log_conditional(q))
+            # The other's posterior may have underflowed.
+            found += sign * nan_where((p > 0) & (q == 0), terms).reshape(len(found), -1).sum(1)
+        tables = mine.job.tables
+        found = with_nan_marker(found, nan_marker_of([jax.numpy.where(tables.log_mask, 1, tables.entries)]))
+    return np.False_, found.astype(dtype)
+
+
+def _log_conditional(table: Array) -> Array:
+    """Of the last axis given the others. It stands at 0 where the table is zero."""
+    own, whole = (log(jax.numpy.where(table > 0, each, 1)) for each in (table, table.sum(-1, keepdims=True)))
+    return own - whole
+
+
+def _posteriors(question: Question, scopes: list[Indices]) -> list[Array]:
+    """Those of several sets of indices, with rows first, as the gradient of ln Z by a table on each."""
+    own, tables, _ = question.job
+    row, sizes, first = len(own.sizes), (*own.sizes, question.rows), len(tables.is_log)
+    scopes, numbers = [(row, *scope) for scope in scopes], range(first, first + len(scopes))
+    network = Network(sizes, (*own.scopes, *scopes), (*own.tables, *numbers), (*own.fixed, row), own.hint)
+
+    def total(logs: list[Array]) -> Array:
+        added = Tables.of([Stack(each, 1, True) for each in logs], np.float64)
+        return contract(network, tables + added, TOTAL, numbered(question.job_codes)).log_total.sum()
+
+    return jax.grad(total)([jax.numpy.zeros([sizes[index] for index in scope]) for scope in scopes])  # type: ignore[no-any-return]
 
 
 def kl(source: Source, names: Names, cross: bool) -> Array:
@@ -362,6 +446,8 @@ def kl(source: Source, names: Names, cross: bool) -> Array:
     with np.errstate(invalid="ignore"):
         found = mean + (their_total if cross else their_total - log_total)
         found = nan_where(_cancels(found, mine.xp.minimum(log_total, their_total), mean), found)
+        least = mine.xp.where(excluded, 0, mine.xp.minimum(log_total, their_total))
+        found = _past_masks(found, least, ((1, names),), cross, product, evidence, other)
         found = _answer(mine, mine.xp.where(excluded, np.inf, found), impossible)
     return source.steep(found, partial(_excluded_mass, names, cross))
 
@@ -420,6 +506,7 @@ def _compared(
     product: Product, other: Product, evidence: Evidence, names: Names
 ) -> tuple[Question, Question, _AlignedTerms]:
     """The same question of two models, and the terms of both on the indices of the first."""
+    product, other = product.levelled(), other.levelled()
     domain, traced = product.domain, bool(product.tracers or other.tracers)
     shared = dict.fromkeys([*names, *[domain.names[variable] for variable in evidence.variables]])
     orders = {name: order_in(other.domain, domain, name) for name in shared}

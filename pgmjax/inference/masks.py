@@ -14,7 +14,8 @@ from pgmjax.inference.evidence import Evidence, Weights
 from pgmjax.inference.product import Product
 
 # From a product, evidence and something static: whether it `crosses_masks`, ln of some shares, and any other arrays.
-Shares: TypeAlias = Callable[[Product, Evidence, Any], tuple[Array, ...]]
+# It also takes any other products that it was found from.
+Shares: TypeAlias = Callable[..., tuple[Array, ...]]
 
 
 def crosses_masks(log_total: Array, product: Product, evidence: Evidence, dtype: Any) -> Array:
@@ -26,16 +27,22 @@ def crosses_masks(log_total: Array, product: Product, evidence: Evidence, dtype:
 
 
 def exact_shares(
-    found: tuple[Array, ...], function: Shares, product: Product, evidence: Evidence, static: Any = None
+    found: tuple[Array, ...],
+    function: Shares,
+    product: Product,
+    evidence: Evidence,
+    static: Any = None,
+    *others: Product,
 ) -> tuple[Array, ...]:
     """The shares and other arrays that a function has found, or if it must be, those that it finds with exact sums."""
     if not is_traced(found[0]) and not found[0].any():
         return found[1:]
-    blocks, soft = product.validated().blocks, evidence.soft
-    arrays = [block.parameters for block in blocks], evidence.codes, [each.entries for each in soft.values()]
+    products, soft = (product, *others), evidence.soft
+    tables = [[block.parameters for block in each.validated().blocks] for each in products]
+    arrays = tables, evidence.codes, [each.entries for each in soft.values()]
     forms = tuple([(variable, each.is_log) for variable, each in soft.items()])
     layout = evidence.hard, evidence.gappy, forms, evidence.shape, evidence.decoupled
-    how = function, product.structure, layout, static
+    how = function, tuple([each.structure for each in products]), layout, static
     total, shares, *rest = mended(_marked(found), _again, *arrays, evidence.invalid, static=how)
     return nan_where(namespace(total).isnan(total), shares), *rest
 
@@ -51,11 +58,14 @@ def _marked(found: tuple[Array, ...]) -> tuple[Array, ...]:
 
 
 def _again(tables: list[Array], codes: Array, soft: list[Array], invalid: Array | None, how: Any) -> Any:
-    function, structure, (hard, gappy, forms, shape, decoupled), static = how
-    product = Product(
-        structure, [Block(form, table, True) for form, table in zip(structure.forms, tables)], True
+    function, structures, (hard, gappy, forms, shape, decoupled), static = how
+    product, *others = (
+        Product(structure, [Block(form, table, True) for form, table in zip(structure.forms, own)], True)
+        for structure, own in zip(structures, tables)
     )
     weights = {variable: Weights(entries, is_log) for (variable, is_log), entries in zip(forms, soft)}
     return _marked(
-        function(product, Evidence(hard, gappy, codes, weights, shape, None, invalid, decoupled), static)
+        function(
+            product, Evidence(hard, gappy, codes, weights, shape, None, invalid, decoupled), static, *others
+        )
     )

@@ -284,7 +284,7 @@ class Analysed(Module, ABC):
 
     def _entropies(self, signed: information.Signed, *given: Any) -> Array:
         source = self._source(
-            lambda model, *given: (model._product.levelled(), model._evidence(*given).levelled()), given
+            lambda model, *given: (model._product, model._evidence(*given).levelled()), given
         )
         return information.entropies(source, signed)
 
@@ -299,7 +299,7 @@ class Analysed(Module, ABC):
         # The other model may insist on some variables, as a conditional network does on its inputs.
         known = [name for name in mine.domain.subset(evidence.hard) if name in other.states]
         other._evidence({name: other.states[name][0] for name in known})
-        return mine.levelled(), theirs.levelled(), evidence.levelled()
+        return mine, theirs, evidence.levelled()
 
     def _shared(self, other: Any, variables: Any) -> Names:
         if not isinstance(other, Analysed):

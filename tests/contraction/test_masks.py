@@ -164,9 +164,21 @@ def test_a_program_on_one_core_does_not_wait_for_the_host():
     subprocess.run([sys.executable, "-c", ON_ONE_CORE], check=True, timeout=200)
 
 
-def test_an_entropy_that_masks_would_spoil_is_nan():
-    logs = enumerated(*scores(-1e4, dtype=float))
-    assert field(*scores(-1e4, dtype=float)).entropy() == pytest.approx(
-        -(np.exp(logs) * logs.clip(-1e3)).sum()
+def cross_entropy(logs, others):
+    return -(np.exp(logs) * others.clip(-1e3)).sum()
+
+
+@pytest.mark.parametrize("mask", [-1e4, pytest.param(-1e9, marks=slow)])
+def test_the_entropy_of_many_states(mask):
+    logs = enumerated(*scores(mask, dtype=float))
+    assert field(*scores(mask, dtype=float)).entropy() == pytest.approx(cross_entropy(logs, logs))
+
+
+@slow
+def test_the_divergence_of_many_states():
+    unary, pairs = scores(-1e9)
+    mine, theirs = enumerated(unary, pairs), enumerated(unary, pairs + np.eye(3, dtype=np.float32))
+    found = jax.jit(lambda unary: field(unary, pairs).kl(field(unary, pairs + np.eye(3, dtype=np.float32))))(
+        unary
     )
-    assert np.isnan(field(*scores(-1e9, dtype=float)).entropy())
+    assert found == pytest.approx(cross_entropy(mine, theirs) - cross_entropy(mine, mine), 1e-5)

@@ -163,7 +163,7 @@ def test_the_derivative_by_a_weight_that_two_cpds_share():
         readings = [pj.LinearGaussian(name, [0, 1], weights=[1, weight], var=name - 1) for name in (2, 3)]
         return pj.BayesianNetwork(roots + readings).marginals({2: 1.0, 3: 1.5}, variables=[0]).mean[0]
 
-    # The readings say that x0 + w x1 is 7/6, of which x0 takes 1 / (1 + w²). Each CPD's own derivative is near the prior.
+    # The readings say that x0 + w x1 is 7/6, of which x0 takes 1 / (1 + w²).
     slope = jax.jit(jax.grad(mean))
     np.testing.assert_allclose([slope(3.0, prior) for prior in (2e5, 1e8, 1e15, 1e30)], -0.07, 1e-4)
 
