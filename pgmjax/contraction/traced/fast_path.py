@@ -308,7 +308,7 @@ class FastPath:
             by_row += 0 * gradients[at].sum(1)
         checked = [each[3] for each in found]
         if self.call.may_cancel(self.arrays):
-            checked = [*checked[1:-1], self._cancelled(checked[0], checked[-1], by_row, rows)]
+            checked = [*checked[1:-1], self._cancelled(found, rows)]
         bounds = [bound for each in found for bound in each[4]]
         bounds += [array.sum(0) for each in checked for array in each]
         # The NaN that marks a doubted total may have a tangent of zero.
@@ -330,17 +330,19 @@ class FastPath:
             ]
         return (by_row, gradients, vouched), sums
 
-    def _cancelled(self, first: list[Array], last: list[Array], by_row: Array, rows: _Rows) -> list[Array]:
-        """The `last` derivatives of some adjoints, with NaN for those that are differences of far larger terms.
+    def _cancelled(self, found: list[Any], rows: _Rows) -> list[Array]:
+        """Each adjoint plus its last derivative, or NaN if that is a difference of far larger terms.
 
-        Those terms are about the adjoint times the size of the directions, or times the derivative of ln Z.
+        Those are about the adjoint times, for each direction, its size or the derivative of ln Z along it.
         """
-        size, job, volumes = 1, self.call.job, self.plan.program.volumes
+        job, volumes, first, last = self.call.job, self.plan.program.volumes, found[0][3], found[-1][3]
+        size, rounding = 1, 1 / depth_limit(job.dtype)
         for bit, direction in enumerate(self.arrays.directions):
             own = rows.own[1 << bit]
             tops = [abs(own[p]).max(1) if p in own else abs(direction[p]).max()[None] for p in direction]
-            size *= reduce(jnp.maximum, tops)[None]
-        terms = [(size + abs(by_row)[None]) / depth_limit(job.dtype)] * len(first)
+            top = reduce(jnp.maximum, tops)[None]
+            size, rounding = size * top, rounding * (top + abs(found[1 << bit][0])[None])
+        terms = [rounding] * len(first)
         for at, tensors in (-2, self._coded), (-1, self._shared):
             # These adjoints are by values, which a table of logarithms has yet to multiply them by.
             in_logs = job.tables.is_log[self.inputs.tables[np.array(tensors, int) - 1]]
