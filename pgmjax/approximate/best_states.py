@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 import numpy as np
 
 from pgmjax.approximate.factor_graph import FactorGraph, factor_graph, posed
+from pgmjax.contraction.exact import depth_limit
 from pgmjax.contraction.pruning.best import Pruning, fits
 from pgmjax.contraction.pruning.scores import Group, Scores
 from pgmjax.core.aliases import Given, Likelihood
@@ -109,6 +110,8 @@ def best_state(
         with np.errstate(invalid="ignore", over="ignore"):
             score, state, bounds[row] = searched(graph.part([row]), work)
         energies[row], codes[row] = -score, state[:count] if score > -inf else GAP
+    # A mask that had to be crossed has rounded away the differences between the states.
+    bounds += np.where((energies > depth_limit(float)) & (energies < inf), energies * 2.0**-48, 0)
     return BestState.of(codes, energies, bounds, product.domain, evidence)
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from scipy.special import entr
 
 from pgmjax.approximate.factor_graph import FactorGraph, added, factor_graph, posed
+from pgmjax.approximate.masks import with_exact_field
 from pgmjax.approximate.messages import SweepSettings, all_but_one, normalised, settle
 from pgmjax.approximate.mini_buckets import PENALTY, BucketTable, MiniBuckets
 from pgmjax.contraction.network import Indices, volume
@@ -216,6 +217,7 @@ def _orders(scopes: list[Indices], sizes: list[int]) -> list[list[int]]:
 _BUDGET = 64 * 2**20
 # The exact answer may be sliced to fit for about as many multiply-adds a byte as the bounds would take.
 _WORK = 16
+_LEAST = -1e290
 
 
 @shown
@@ -277,7 +279,7 @@ def bounds(
         return Bounds(exact, exact)
     product, surplus = _without_barren(product, evidence)
     with options(memory_limit=None):
-        graph = factor_graph(product, evidence)
+        graph = with_exact_field(factor_graph(product, evidence), evidence)
     arrays = graph.field, graph.constant - surplus, *[group.logs for group in graph.groups]
     # Only the structure is kept, since a callback must hold no tracer.
     groups = [group._replace(logs=None) for group in graph.groups]
@@ -307,12 +309,18 @@ def _without_barren(product: Product, evidence: Evidence) -> tuple[Product, floa
 
 def _climbed(outline: FactorGraph, budget: float, field: Array, constant: Array, *logs: Array) -> Array:
     """(2, rows), in the precision of the arguments."""
-    widened = partial(np.asarray, dtype=np.float64)
+
+    def widened(logs: Array) -> Array:
+        """A sum of masks must not overflow into a zero. Raising them keeps every bound that is far above them."""
+        return np.where(logs == -np.inf, logs, np.maximum(logs, _LEAST, dtype=np.float64))
+
     groups = [group._replace(logs=widened(own)) for group, own in zip(outline.groups, logs)]
-    graph, rows = FactorGraph(outline.states, widened(field), widened(constant), groups), len(constant)
-    with options(executor="numpy"):
+    graph, rows = FactorGraph(outline.states, widened(field), constant.astype(float), groups), len(constant)
+    with options(executor="numpy"), np.errstate(over="ignore", invalid="ignore"):
         found = [climb(graph.part([row]), budget) for row in with_progress(range(rows), rows, "rows")]
-    return np.array(found, field.dtype).reshape(rows, 2).T
+    (lower, upper), least = np.reshape(found, (rows, 2)).T, float(np.finfo(field.dtype).min)
+    lower = np.where((lower < least) | (lower < constant.astype(float) + _LEAST / 2), -np.inf, lower)
+    return np.array([lower, np.where(upper == -np.inf, upper, np.maximum(upper, least))], field.dtype)
 
 
 def _on_host(run: Any, arrays: tuple[Array, ...]) -> Array:

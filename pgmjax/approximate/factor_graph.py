@@ -10,8 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from pgmjax.contraction.exact import depth_limit, may_be_masked
+from pgmjax.contraction.recurrence import any_of
 from pgmjax.contraction.runner.memory import check_result_fits
 from pgmjax.contraction.runner.sealed import keeping_rules
+from pgmjax.contraction.semiring import REDOING
 from pgmjax.contraction.tables import Segments, Tables
 from pgmjax.core import arrays
 from pgmjax.core.arrays import Array, finite, is_traced, namespace, nan_where, traced_dtype, within_runs
@@ -70,10 +73,15 @@ def joined(numbers: Tally) -> Array:
 
 
 def levelled(states: Segments, numbers: Tally) -> tuple[Array, Array]:
-    """The logarithms of (states, rows), each variable's with a greatest of 0, and the sum of what was taken."""
+    """The logarithms of (states, rows), each variable's with a greatest of 0, and what was taken from each."""
     logs, mantissa = numbers
-    tops = states.max(namespace(logs).where(mantissa == 0, -np.inf, logs))
-    return joined(Tally(logs - states.spread(finite(tops)), mantissa)), tops.sum(0)
+    own = namespace(logs).where(mantissa == 0, -np.inf, logs)
+    if REDOING.get():
+        # A maximum is exact along an axis, but not in a scatter.
+        tops = own[states.starts + np.arange(states.lengths.max(initial=1))[:, None] % states.lengths].max(0)
+    else:
+        tops = states.max(own)
+    return joined(Tally(logs - states.spread(finite(tops)), mantissa)), tops
 
 
 def added(total: Array, places: Array, terms: Array) -> Array:
@@ -204,6 +212,7 @@ class FactorGraph(NamedTuple):
     `field` is (states, rows): the log-weights of the evidence and of all factors on one variable, less
     each variable's greatest. `constant` is (rows,): those and the factors on no variable, or NaN
     where a concrete call would have refused. `zeros_move` if a derivative by a zero may be asked for.
+    `depths` has those greatest. If there may be masks, it keeps the `terms` that it was `summed` from.
     """
 
     states: Segments
@@ -211,6 +220,8 @@ class FactorGraph(NamedTuple):
     constant: Array
     groups: list[FactorGroup]
     zeros_move: bool = False
+    terms: Any = None
+    depths: Array = None
 
     def places(self, group: FactorGroup) -> list[Array]:
         """For each axis, as (states, factors), where the states of its variables lie in the field."""
@@ -272,10 +283,24 @@ def factor_graph(
     weights = [entries for entries, is_log in evidence.soft.values() if not is_log]
     zeros_move = not maximised and (is_traced(weights) or bool((tables.is_traced & ~tables.is_log).any()))
     field, rest = xp.zeros((sum(sizes), rows), logs.dtype), xp.zeros(rows, logs.dtype)
-    graph = FactorGraph(states, field, rest, [], zeros_move)
-    unary, offset = _evidence_terms(graph, evidence, maximised)
-    rest = rest + offset
-    for group in _groups(runs, logs, rows):
+    unary, offsets = _evidence_terms(FactorGraph(states, field, rest, []), evidence, maximised)
+    if xp is not np:
+        invalid = any_of(xp.isnan(tables.entries))
+        field = field + nan_where(invalid, 0).astype(dtype)
+        rest = nan_where(invalid if evidence.invalid is None else invalid | evidence.invalid, rest)
+    terms = [*offsets, *_groups(runs, logs, rows)], unary, field, rest, states.lengths, zeros_move
+    soft = [entries for entries, is_log in evidence.soft.values() if is_log]
+    with np.errstate(over="ignore"):
+        graph = summed(*terms)
+    has_masks = tables.log_reach > (limit := depth_limit(np.float32)) or may_be_masked(soft, limit)
+    return graph._replace(terms=terms if has_masks else None)
+
+
+def summed(groups: Any, unary: Any, field: Array, rest: Array, sizes: Array, zeros_move: bool) -> FactorGraph:
+    """The graph in which all that is on one variable has been added to the `field`, and on none to the `rest`."""
+    xp, states, unary, rows = namespace(field), Segments(sizes), list(unary), len(rest)
+    graph = FactorGraph(states, field, rest, [], bool(zeros_move))
+    for group in groups:
         if group.shape:
             tops = _offsets(arrays.constant(group.logs).max(0))
             # A zero that moves has the derivative of its value, which must be scaled too.
@@ -289,19 +314,16 @@ def factor_graph(
             unary.append((graph.places(group)[0], group.logs))
         else:
             rest = rest + xp.broadcast_to(group.logs[0], (len(group.scopes), rows)).sum(0)
-    if xp is not np:
-        field = field + nan_where(xp.isnan(tables.entries).any(), 0).astype(dtype)
-    places, terms = [at for at, _ in unary], [term for _, term in unary]
+    places, own = [at for at, _ in unary], [term for _, term in unary]
     if zeros_move:
-        total, _ = product_at(field, places, terms, repeats_of(len(field), places))
+        total, _ = product_at(field, places, own, repeats_of(len(field), places))
     else:
-        total = tally(sum_at(field, places, terms))
+        total = tally(sum_at(field, places, own))
         total = total._replace(mantissa=arrays.constant(total.mantissa))
     if xp is not np:
-        invalid = xp.isnan(tables.entries).any() | xp.isnan(total.logs).any(0)
-        rest = nan_where(invalid if evidence.invalid is None else invalid | evidence.invalid, rest)
+        rest = nan_where(any_of(xp.isnan(total.logs), (0,)), rest)
     logs, tops = levelled(states, total)
-    return graph._replace(field=logs, constant=rest + tops)
+    return graph._replace(field=logs, constant=rest + tops.sum(0), depths=tops)
 
 
 def _offsets(tops: Array) -> Array:
@@ -322,9 +344,9 @@ def _logs_of(entries: Array, is_log: bool, maximised: bool) -> Array:
 
 def _evidence_terms(
     graph: FactorGraph, evidence: Evidence, maximised: bool
-) -> tuple[list[tuple[Array, Array]], Array]:
-    """Places in the field with their (places, rows) logarithms, and what was taken out of those in each row."""
-    terms, offset = [], 0
+) -> tuple[list[tuple[Array, Array]], list[FactorGroup]]:
+    """Places in the field with their (places, rows) logarithms, and what was taken out, as factors on no variable."""
+    terms, offsets = [], []
     xp, dtype, rows = namespace(graph.field), graph.field.dtype, evidence.codes.shape[1]
     if observed := list(evidence.hard + evidence.gappy):
         places, own = _places_of(graph.states, observed)
@@ -342,9 +364,10 @@ def _evidence_terms(
             places, own = _places_of(graph.states, list(chosen))
             if is_log:
                 tops = _offsets(own.max(arrays.constant(entries)))
-                entries, offset = entries - own.spread(tops), tops.sum(0)
+                entries = entries - own.spread(tops)
+                offsets.append(FactorGroup(np.empty((len(tops), 0), int), (), tops[None]))
             terms.append((places, _logs_of(entries, is_log, maximised)))
-    return terms, offset
+    return terms, offsets
 
 
 def _places_of(states: Segments, variables: list[int]) -> tuple[Array, Segments]:

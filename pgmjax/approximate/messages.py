@@ -29,12 +29,13 @@ from pgmjax.approximate.factor_graph import (
     times,
 )
 from pgmjax.approximate.parity import is_check, odds_from_checks, sent_by_checks
+from pgmjax.contraction.exact import ORDINARY_DEPTH, depth_limit
 from pgmjax.contraction.runner.memory import check_result_fits
 from pgmjax.contraction.runner.run import Axes, Cost, call
 from pgmjax.contraction.runner.sealed import keeping_rules
 from pgmjax.contraction.runner.tiles import map_axes
 from pgmjax.contraction.runner.tracing import by_rows
-from pgmjax.contraction.semiring import Logs, MaxPlus, Semiring, Values
+from pgmjax.contraction.semiring import REDOING, Logs, MaxPlus, Semiring, Values
 from pgmjax.contraction.tables import Segments
 from pgmjax.core.arrays import Array, constant, finite, namespace
 from pgmjax.core.options import current_options, options, with_progress
@@ -283,6 +284,8 @@ def _scaled(how: Algebra, wiring: SweepInputs, sent: Array) -> Array:
     if how.numbers == "values":
         return xp.log(xp.where(top == 0, 1, sent / (top + (top == 0))))
     message = _on_logs(how, wiring).times(sent, -finite(top))
+    if REDOING.get() == "exactly":
+        return message if wiring.repeats else held(message)
     zero = -np.inf if wiring.repeats is None else message
     return xp.where(message == -np.inf, zero, xp.maximum(message, -_strongest(message)))
 
@@ -366,6 +369,8 @@ class Settled(NamedTuple):
     messages: Messages
     # Each kernel's log-beliefs, if they were asked for.
     factors: list[Array]
+    # Each variable's greatest belief before it was levelled, and the total. A mask that had to be crossed shows there.
+    depths: Array
 
 
 class _Rules(NamedTuple):
@@ -419,15 +424,17 @@ def settle(
         row_bytes = max(1, _sizes(graph)[0]) * dtype.itemsize
         found = by_rows(lambda own: _compiled(own, schedule, rules), wiring, _ROWS, rows, row_bytes)
     logs, tops = levelled(graph.states, found.beliefs)
-    taken_out = graph.constant + tops
+    taken_out = graph.constant + tops.sum(0)
     rest, possible = (taken_out + found.rest).astype(dtype), found.possible & (taken_out > -np.inf)
-    return found._replace(beliefs=logs, rest=rest, possible=possible)  # type: ignore[no-any-return]
+    slack = ORDINARY_DEPTH * sum(len(group.scopes) for group in graph.groups)
+    depths = namespace(tops).concatenate([tops, found.depths + (tops.sum(0) + slack)[None]], dtype=dtype)
+    return found._replace(beliefs=logs, rest=rest, possible=possible, depths=depths)  # type: ignore[no-any-return]
 
 
 def _may_check(group: FactorGroup) -> bool:
     """Whether many factors share one traced table on bits, as in a code that is an argument of `jit`."""
     shared = group.logs.shape[1] == 1 < len(group.scopes)
-    return shared and _on_many_bits(group) and not isinstance(group.logs, np.ndarray)
+    return shared and _on_many_bits(group) and not (isinstance(group.logs, np.ndarray) or REDOING.get())
 
 
 def _sizes(graph: FactorGraph) -> tuple[int, int, int]:
@@ -500,7 +507,7 @@ def _outcome(rules: _Rules, wiring: SweepInputs, state: _State) -> Settled:
     messages, moving, sweeps = state
     factors = _factor_beliefs(rules.algebras, wiring, messages) if rules.factors else []
     beliefs, rest = bethe(rules.algebras, wiring, messages)
-    return Settled(beliefs, rest, rest > -np.inf, ~moving, sweeps, messages, factors)
+    return Settled(beliefs, rest, rest > -np.inf, ~moving, sweeps, messages, factors, rest[None])
 
 
 def _with_tangents(rules: _Rules, primals: Any, tangents: Any) -> tuple[Settled, Settled]:
@@ -540,7 +547,8 @@ def _decoded(rules: _Rules, wiring: SweepInputs, schedule: SweepSettings) -> Set
     found = _outcome(rules, wiring, state._replace(messages=list(map(_from_odds, state.messages))))
     # One more sweep shows any contradiction, so XLA can drop the Bethe estimate if nothing reads it.
     possible = ~xp.isnan(sum_at(field, places, advance(state.messages))).any(0)
-    return found._replace(rest=xp.where(possible, found.rest, -np.inf), possible=possible)
+    rest, depths = (xp.where(possible, each, -np.inf) for each in (found.rest, xp.zeros_like(found.rest)))
+    return found._replace(rest=rest, possible=possible, depths=depths[None])
 
 
 def _repeated(
@@ -558,7 +566,9 @@ def _repeated(
 
     def moved(before: Messages, after: Messages) -> Array:
         least = usual * xp.asarray(schedule.tolerance, field.dtype)
-        flags = jax.tree.map(lambda old, new: abs(new - old) > least * (1 + abs(old)), before, after)
+        # Where masks cancel, what is left of a huge message counts in full.
+        scale = (lambda _: 1) if REDOING.get() else (lambda old: 1 + abs(old))
+        flags = jax.tree.map(lambda old, new: abs(new - old) > least * scale(old), before, after)
         return _rows_with(flags, xp.zeros(rows, bool))
 
     def unfinished(state: _State) -> Array:
@@ -599,7 +609,12 @@ def _last_two(
 
 def _blend(share: Array, old: Array, new: Array) -> Array:
     """A weighted mean of logarithms. A zero is never taken back, so it is taken at once."""
-    return namespace(new).where(abs(new) == np.inf, new, share * new + (1 - share) * old)
+    xp, is_zero = namespace(new), abs(new) == np.inf
+    if not REDOING.get():
+        return xp.where(is_zero, new, share * new + (1 - share) * old)
+    # Only sums are exact, and not products. And a mask of -1e300 would take a thousand sweeps to arrive.
+    leaps = (share == 1) | ((share > 0) & (abs(new - old) > depth_limit(np.float64)))
+    return xp.where(is_zero | leaps, new, old + share * (new - old))
 
 
 _at_fixed_point = jax.custom_jvp(_iterated, nondiff_argnums=(0,))

@@ -12,6 +12,7 @@ import numpy as np
 from scipy.sparse import coo_array, csgraph
 
 from pgmjax.approximate.factor_graph import FactorGraph, exp, factor_graph, posed
+from pgmjax.approximate.masks import past_masks
 from pgmjax.approximate.messages import Messages, Settled, SweepSettings, normalised, precision, settle
 from pgmjax.contraction.semiring import Values
 from pgmjax.contraction.tables import Segments
@@ -50,6 +51,8 @@ if TYPE_CHECKING:
 # Uniform messages are a fixed point of a symmetric model, and may be a saddle of the Bethe estimate. So they start
 # this many tolerances away: then they settle only if the point attracts them.
 _NUDGE, _MOST_NUDGE = 1e3, 0.5
+# A damped message stops short by the tolerance times its size. Past this, that shows where two of them cancel.
+_DAMPED_DEPTH = 2.0**16
 
 
 @final
@@ -206,15 +209,14 @@ def belief_propagation(
         schedule = schedule._replace(nudge=min(nudge, _MOST_NUDGE))
     places = _message_places(graph)
     first = None if start is None else _first_messages(start, places, graph, shape)
-    run = partial(settle, maximised=maximised, start=first, sweeps=sweeps and int(sweeps))
-    found = run(graph, schedule, factors=bool(factor_beliefs))
+    how = schedule, maximised, sweeps and int(sweeps), bool(factor_beliefs)
+    limit = _DAMPED_DEPTH if schedule.damping else np.inf
+    lost, (found, codes) = past_masks(_propagated, graph, first, how=how, limit=limit)
     flat, own = normalised(graph.states, found.beliefs)
-    log_partition = found.rest if maximised else found.rest + own
-    possible = found.possible
+    log_partition = (found.rest if maximised else found.rest + own) + lost
+    possible = found.possible & (lost == 0)
     if xp is np and not possible.all():
         report_impossible(possible, evidence, domain, raises=True)
-    best = _untied(graph, schedule, found.beliefs, run) if maximised else found.beliefs
-    codes = _best_states(graph.states, best)
     codes = xp.where(possible[None], codes[: len(domain)], GAP).T.reshape(*shape, len(domain))
     cases = Cases.of(domain, codes, (xp is not np or bool(possible.all()),) * len(domain), evidence.index)
     messages = _end_to_end(jax.tree.leaves(found.messages), jax.tree.leaves(places), flat)
@@ -247,6 +249,15 @@ def belief_propagation(
     marginals = Marginals.of_flat(domain, values, evidence.index, logs)
     messages = messages.T.reshape(*shape, len(messages))
     return Propagation(marginals, log_partition, converged, done, cases, messages, factors)
+
+
+def _propagated(graph: FactorGraph, start: Messages | None, how: Any) -> tuple[Array, tuple[Settled, Array]]:
+    """Each row's depth, how the messages settled, and each variable's best state."""
+    schedule, maximised, sweeps, factors = how
+    run = partial(settle, maximised=maximised, start=start, sweeps=sweeps)
+    found = run(graph, schedule, factors=factors)
+    best = _untied(graph, schedule, found.beliefs, run) if maximised else found.beliefs
+    return found.depths, (found._replace(depths=None), _best_states(graph.states, best))
 
 
 def _check(mode: Any, damping: Any, max_sweeps: Any, tolerance: Any, sweeps: Any) -> None:

@@ -10,10 +10,12 @@ import numpy as np
 from pgmjax.approximate.compression.kernel import Compressing, Estimates, Reduced, flat_parts
 from pgmjax.approximate.compression.traced import CompressionJob, compressed
 from pgmjax.approximate.factor_graph import FactorGraph, exp, factor_graph, posed
+from pgmjax.approximate.masks import with_exact_field
 from pgmjax.approximate.propagation import block_counts
+from pgmjax.contraction.exact import depth_limit
 from pgmjax.contraction.runner.run import run
 from pgmjax.core.aliases import Given, Likelihood
-from pgmjax.core.arrays import Array, constant, namespace, nan_unless, nan_where
+from pgmjax.core.arrays import Array, constant, finite, namespace, nan_unless, nan_where
 from pgmjax.core.boundary import guarded, shown
 from pgmjax.core.caching import PLANS
 from pgmjax.core.docstrings import documented
@@ -92,7 +94,7 @@ def compress(
     if not evidence.rows or _is_narrow(product.structure, evidence, bond):
         with suppress(TooLarge):
             return _exactly(model, given, likelihood=likelihood, log_likelihood=log_likelihood)
-    graph, domain = factor_graph(product, evidence), product.domain
+    graph, domain = with_exact_field(factor_graph(product, evidence), evidence), product.domain
     reduced, xp = Reduced(graph, evidence.hard), namespace(graph.field)
     if xp is np:
         totals, errors, flat, _ = _concrete(graph, reduced, bond, np.ones(evidence.rows))
@@ -150,6 +152,9 @@ def _traced(graph: FactorGraph, reduced: Reduced, bond: int) -> tuple[Array, Arr
     parts = [jnp.broadcast_to(part, (len(part), field.shape[1])) for part in flat_parts(graph)]
     job = CompressionJob(reduced, int(bond), current_options()._replace(devices=None, optimizer=None))
     totals, errors, gradient = compressed(job, jnp.concatenate(parts, dtype=field.dtype))
+    # Beside a mask that had to be crossed, the field has only the digits of the trace.
+    deep = totals < -depth_limit(field.dtype, len(reduced.graph.scopes))
+    errors = errors - jnp.where(deep, constant(finite(totals)), 0) * np.finfo(field.dtype).eps
     # At a zero the gradient is by the value, and not by its logarithm.
     return totals, errors, gradient[: len(field)] * exp(jnp.where(field == -np.inf, field, 0))
 

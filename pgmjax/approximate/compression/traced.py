@@ -40,6 +40,7 @@ def _swept(logs: Array, *directions: Array, job: CompressionJob) -> list[Array]:
     def callback(own: Array, *moves: Array) -> list[Array]:
         with using(job.options):
             totals, errors, *gradient = run(kernel, ([own], list(moves), None), rows)
+        totals = np.where(totals == -np.inf, totals, totals.clip(-most))
         # The derivative by a zero may be past the dtype, and must not meet a tangent of 0 as an infinity.
         return [totals, errors, np.concatenate(gradient).clip(-most, most)]
 

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from pgmjax.approximate.best_states import searched
-from pgmjax.approximate.factor_graph import FactorGraph, FactorGroup, factor_graph, posed
+from pgmjax.approximate.factor_graph import FactorGraph, FactorGroup, factor_graph, levelled, posed, tally
+from pgmjax.approximate.masks import past_masks
 from pgmjax.approximate.messages import SweepSettings, settle
 from pgmjax.approximate.propagation import block_counts
 from pgmjax.approximate.sampling.chains import Chains, Run, lane_keys, sampled, started
@@ -135,11 +136,12 @@ def gibbs(
     advice = "Keep fewer draws with a greater thin=, or run fewer chains or rows at a time."
     check_result_fits(rows * chains * (draws * variables + 4 * len(graph.field)), "the draws", advice)
     first = None if start is None else _first_states(model._evidence(start), graph, shape, chains)
-    sampler = _Sampler(graph, evidence, chains, seed, first)
-    run, possible, xp = sampler.run(draws, burn_in, thin), sampler.possible, sampler.xp
+    keys = lane_keys(seed, rows * int(chains))
+    how = evidence.hard, int(chains), int(draws), int(burn_in), int(thin)
+    lost, (codes, marginals, r_hat, possible) = past_masks(_drawn, graph, keys, first, how=how)
+    possible, xp = possible & (lost == 0), namespace(marginals)
     if xp is np and not possible.all():
         report_impossible(possible, evidence, domain, raises=True)
-    marginals, r_hat = sampler.summary(run)
     marginals = nan_unless(possible[None], marginals[: sum(domain.sizes)]).T
     r_hat = nan_unless(possible[None], r_hat[:variables]).T.reshape(*shape, variables)
     # Draws have no derivative, and a 0 would pass for one.
@@ -147,7 +149,7 @@ def gibbs(
         finite(each) for each in (graph.field, *[group.logs for group in graph.groups]) if is_traced(each)
     ]
     marginals = with_nan_marker(marginals, nan_marker_of([each - constant(each) for each in numbers]))
-    codes = run.draws[:, :variables].reshape(draws, variables, rows, chains)
+    codes = codes[:, :variables].reshape(draws, variables, rows, chains)
     codes = xp.where(possible[None, None, :, None], codes, GAP).transpose(1, 2, 0, 3)
     # NumPy's cases lie column by column.
     codes = codes.astype(np.int32, order="C") if xp is np else codes.astype(np.int32)
@@ -156,6 +158,37 @@ def gibbs(
     converged = (r_hat <= _MIXED).all(-1) & possible.reshape(shape) & (chains > 1)
     marginals = Marginals.of_flat(domain, marginals.reshape(*shape, sum(domain.sizes)), evidence.index)
     return Draws(cases, marginals, r_hat, converged if shape or xp is not np else bool(converged))
+
+
+def _drawn(graph: FactorGraph, keys: Array, first: Array, how: Any) -> tuple[Array, tuple[Array, ...]]:
+    """Each row's depth; and the draws, marginals and R-hat, and which rows are possible."""
+    fixed, chains, *counts = how
+    sampler = _Sampler(graph, fixed, chains, keys, first)
+    run, xp = sampler.run(*counts), sampler.xp
+    last, rows = (
+        run.draws[-1][:, chains - 1 :: chains].astype(np.int32),
+        np.arange(graph.field.shape[1])[None],
+    )
+    depths = [
+        xp.where(sampler.possible, 0, -np.inf)[None],
+        xp.asarray(graph.field)[graph.states.starts[:, None] + last, rows],
+    ]
+    for scopes, shape, logs, *_ in graph.groups:
+        own = np.arange(len(scopes))[:, None] % logs.shape[1]
+        depths.append(xp.asarray(logs)[_entries(scopes, shape, last), own, rows % logs.shape[2]])
+    return xp.concatenate(depths, dtype=run.halves.dtype), (
+        run.draws,
+        *sampler.summary(run),
+        sampler.possible,
+    )
+
+
+def _entries(scopes: Array, shape: tuple[int, ...], codes: Array) -> Array:
+    """(..., factors, lanes): which entry of each table some (..., variables, lanes) codes pick."""
+    entries: Array = 0
+    for variables, size in zip(scopes.T, shape):
+        entries = entries * size + codes[..., variables, :]
+    return entries
 
 
 def _check_counts(**counts: Any) -> None:
@@ -182,13 +215,13 @@ class _Sampler:
     """So many chains for each row of a graph, started in possible states. `possible` flags the rows that have any."""
 
     def __init__(
-        self, graph: FactorGraph, evidence: Evidence, chains: int, seed: Any, first: Array = None
+        self, graph: FactorGraph, fixed: tuple[int, ...], chains: int, keys: Array, first: Array = None
     ) -> None:
         rows, states = graph.field.shape[1], graph.states
-        dtype = traced_dtype(graph.field, seed, first)
+        dtype = traced_dtype(graph.field, keys, first)
         groups = [group._replace(logs=constant(group.logs)) for group in graph.groups]
         graph = FactorGraph(states, constant(graph.field), constant(graph.constant), groups)
-        tables, layout, self.count = flat_tables(graph), layout_of(graph, evidence.hard), chains
+        tables, layout, self.count = flat_tables(graph), layout_of(graph, fixed), chains
         may_have_zeros = is_traced(tables) or bool(tables.min() == -np.inf)
         self.has_zeros = tables.min() == -np.inf
         self.graph, self.possible = _pruned(graph) if may_have_zeros else (graph, graph.constant > -np.inf)
@@ -205,19 +238,18 @@ class _Sampler:
             xp.asarray(tables, dtype),
             field if rows == 1 else field.repeat(chains, 1),
             np.arange(rows, dtype=np.int32).repeat(chains),
-            xp.asarray(lane_keys(seed, rows * chains)),
+            xp.asarray(keys),
             state.astype(np.int8 if states.lengths.max(initial=0) < 128 else np.int32),
         )
         state, stuck = started(self.chains, chains, may_have_zeros)
         stuck = stuck.reshape(rows, chains) & self.possible[:, None]
         if xp is np and stuck.any():
-            state, failed = _searched(self.graph, layout.slots, state, stuck, seed)
+            state, failed = _searched(self.graph, layout.slots, state, stuck, int(keys[0, 0]))
             self.possible = self.possible & ~failed
         elif xp is not np and may_have_zeros:
             masks = [logs > -np.inf for logs in (self.graph.field, *[group.logs for group in groups])]
             outline = states.lengths, [group.scopes for group in groups], layout.slots
-            seeds = self.chains.keys[0, 0] if is_traced(seed) else np.uint32(stream(seed, 1) % 2**32)
-            state, failed = _searched_on_host(for_host(), outline, masks, state, stuck, seeds)
+            state, failed = _searched_on_host(for_host(), outline, masks, state, stuck, keys[0, :1].sum())
             self.possible = self.possible & ~failed
         self.chains = self.chains._replace(state=state)
 
@@ -303,7 +335,7 @@ def _pruned(graph: FactorGraph) -> tuple[FactorGraph, Array]:
     found = settle(_zeros_of(graph), SweepSettings(0.0, 200, 0.0), True)
     xp, states = namespace(graph.field), graph.states
     field = xp.where(found.beliefs > -np.inf, graph.field, -np.inf)
-    return graph._replace(field=field - states.spread(finite(states.max(field)))), found.possible
+    return graph._replace(field=levelled(states, tally(field))[0]), found.possible
 
 
 # --- Fitting by persistent chains.
@@ -357,16 +389,13 @@ class _PersistentCounts:
         )
         # The same question may now be about other tables, such as another example's in a conditional field.
         burn_in = round(method.burn_in * min(1.0, abs(logs - kept[1]).max()))
-        sampler = _Sampler(graph, evidence, chains, next(self._seeds), kept[0])
+        sampler = _Sampler(graph, evidence.hard, chains, lane_keys(next(self._seeds), rows * chains), kept[0])
         draws = sampler.run(method.sweeps, burn_in, 1).draws
         kept[:], shares = (draws[-1].copy(), logs), weights.repeat(chains) / (chains * len(draws))
         marginals = _tally(graph.states.starts[:, None] + draws, shares, len(graph.field))
         tables = []
         for scopes, shape, logs, *_ in graph.groups:
-            entries = np.zeros(1, np.intp)
-            for variables, size in zip(scopes.T, shape):
-                entries = entries * size + draws[:, variables]
-            places = entries * len(scopes) + np.arange(len(scopes))[:, None]
+            places = _entries(scopes, shape, draws) * len(scopes) + np.arange(len(scopes))[:, None]
             tables.append(_tally(places, shares, len(logs) * len(scopes)))
         # Draws say nothing of ln Z, which the stochastic ascent does not read.
         log_totals, total = np.where(sampler.possible, 0, -np.inf), weights.sum() or 1
@@ -379,7 +408,8 @@ class _PersistentCounts:
         if self._last is None:
             return False
         graph, evidence = self._last
-        sampler = _Sampler(graph.part(slice(_CHAINS)), evidence, _CHAINS, next(self._seeds))
+        keys = lane_keys(next(self._seeds), min(evidence.rows, _CHAINS) * _CHAINS)
+        sampler = _Sampler(graph.part(slice(_CHAINS)), evidence.hard, _CHAINS, keys)
         return bool((sampler.summary(sampler.run(1, _BURN_IN, _DRAWS))[1] <= _MIXED).all())
 
 
