@@ -7,7 +7,16 @@ import jax
 import numpy as np
 
 from pgmjax.core.aliases import Given, Likelihood, NameOrNames, Seed
-from pgmjax.core.arrays import Array, check_draws, constant, finite, is_traced, log_sum_exp, namespace
+from pgmjax.core.arrays import (
+    Array,
+    check_draws,
+    constant,
+    finite,
+    is_traced,
+    log_sum_exp,
+    namespace,
+    nan_where,
+)
 from pgmjax.core.boundary import guarded, shown
 from pgmjax.core.docstrings import documented
 from pgmjax.core.errors import EvidenceError, ImpossibleEvidence, ModelError, TooLarge, counted, listing
@@ -94,6 +103,9 @@ class IntegrationProblem:
         self.joint: HybridProduct = contents.joint
         joint, own = self.joint, self.joint.variables
         self.given, self.asked = own.given(given, likelihood, log_likelihood), own.asked(variables)
+        # A log-likelihood that is masked whole would round away the points' weights.
+        self.offset: Array = sum(each.offsets for each in self.given.soft.values() if each.is_log)
+        self.given = self.given.levelled()
         self.cpds = [cpd for cpd, _ in joint.needed_switches(self.given, self.asked)]
         parents = {own.continuous.numbers[name] for cpd in self.cpds for name in cpd.continuous}
         self.hidden = tuple(sorted(v for v in parents if not self.given.observed.fixed[v]))
@@ -120,7 +132,11 @@ class IntegrationProblem:
             report_impossible(possible, self.given, self.joint.variables.discrete, raises=True)
         with np.errstate(invalid="ignore"):
             shares = xp.exp(logs - log_prob[..., None])
-        average = Average(log_prob, shares, {}, {}, {})
+            # Behind a mask that every point crosses, rounding leaves no digit of their weights.
+            is_lost = abs(log_prob) * np.finfo(logs.dtype).eps > 0.1
+            shares = nan_where(is_lost[..., None], shares / shares.sum(-1, keepdims=True))
+        offset = self.offset.reshape(log_prob.shape) if np.ndim(self.offset) else self.offset
+        average = Average(log_prob + offset, shares, {}, {}, {})
         for name in self.asked.names:
             self._add(average, name, found)
         return average

@@ -15,21 +15,22 @@ EXPANSIONS["keeping_rules"] = lambda *arrays, function, types, order: function(o
 
 
 def past_masks(method: Any, graph: FactorGraph, *arrays: Any, how: Any, limit: float = np.inf) -> Any:
-    """`method(graph, *arrays, how)` gives each row's depth, and results. Below `-limit` those need exact sums.
+    """`method(graph, *arrays, how)` gives *depths*, the (any, rows) logarithms that it added to, and its results.
 
-    Here each depth becomes 0, or NaN where a program that cannot call the host has lost its digits.
+    If a depth is below `-limit`, or too low for its dtype, they are found again with exact sums. They come after a
+    0 for each row, or a NaN where a program that cannot call the host has lost its digits.
     """
     with np.errstate(over="ignore", invalid="ignore"):
-        depth, found = method(graph, *arrays, how)
+        depths, found = method(graph, *arrays, how)
     if graph.terms is None:
-        return np.zeros((), depth.dtype), found
+        return np.zeros((), depths.dtype), found
     leaves, tree = jax.tree.flatten(graph.terms)
     # Scopes and places are a key of the compiled code, so they go as bytes.
     leaves = [np.array(a) if isinstance(a, int) else a for a in leaves]
     outline = [None if a.dtype.kind == "f" else (a.shape, a.dtype, a.tobytes()) for a in leaves]
     logs = [each for each, key in zip(leaves, outline) if not key]
     static = method, how, tree, tuple(outline)
-    return mended((_marks(graph, depth, logs, limit), found), _again, logs, arrays, static=static)
+    return mended((_marks(graph, depths, logs, limit), found), _again, logs, arrays, static=static)
 
 
 def with_exact_field(graph: FactorGraph, evidence: Evidence) -> FactorGraph:
@@ -49,7 +50,7 @@ def _field(graph: FactorGraph, _: None) -> Any:
 def _marks(graph: FactorGraph, depths: Array, logs: list[Array], limit: float) -> Array:
     xp, limit = namespace(depths, graph.depths), min(limit, depth_limit(depths.dtype))
     every = xp.concatenate([depths, graph.depths, xp.where(graph.constant == -np.inf, -np.inf, 0)[None]])
-    # Around loops of zeros, messages grow that deep without any mask.
+    # Around loops of zeros, messages grow that deep without any mask. The last two terms hold no table.
     reach = reduce(xp.maximum, [abs(finite(constant(each))).max(initial=0) for each in logs[:-2]], 0.0)
     deep = is_deep(constant(every), limit, [-xp.asarray(reach)], (0,)) & (reach > limit)
     return doubted(xp.zeros(deep.shape, depths.dtype), deep)
@@ -58,5 +59,5 @@ def _marks(graph: FactorGraph, depths: Array, logs: list[Array], limit: float) -
 def _again(logs: list[Array], arrays: Any, static: Any) -> Any:
     (method, how, tree, outline), own = static, iter(logs)
     graph = summed(*tree.unflatten([np.ndarray(*a)[()] if a else next(own) for a in outline]))
-    depth, found = method(graph, *arrays, how)
-    return _marks(graph, depth, logs, np.inf), found
+    depths, found = method(graph, *arrays, how)
+    return _marks(graph, depths, logs, np.inf), found

@@ -561,8 +561,8 @@ def _repeated(
     """Sweep a `fixed` number of times, or else until each row has settled."""
     xp, rows = namespace(field), field.shape[1]
 
-    def damped(messages: Messages, share: Array) -> Messages:
-        return jax.tree.map(partial(_blend, share), messages, advance(messages))  # type: ignore[no-any-return]
+    def damped(messages: Messages, share: Array, turn: Array = None) -> Messages:
+        return jax.tree.map(partial(_blend, share, turn), messages, advance(messages))  # type: ignore[no-any-return]
 
     def moved(before: Messages, after: Messages) -> Array:
         least = usual * xp.asarray(schedule.tolerance, field.dtype)
@@ -575,7 +575,7 @@ def _repeated(
         return (state.moving & (state.sweeps < schedule.max_sweeps)).any()
 
     def step(state: _State) -> _State:
-        messages = damped(state.messages, xp.where(state.moving, usual, 0)[None, None])
+        messages = damped(state.messages, xp.where(state.moving, usual, 0)[None, None], state.sweeps)
         return _State(messages, moved(state.messages, messages) & state.moving, state.sweeps + state.moving)
 
     usual = xp.asarray(1 - schedule.damping, field.dtype)
@@ -607,14 +607,17 @@ def _last_two(
     return jax.lax.scan(lambda pair, _: ((pair[1], again(pair[1])), None), pair, length=count)[0]
 
 
-def _blend(share: Array, old: Array, new: Array) -> Array:
+def _blend(share: Array, turn: Array | None, old: Array, new: Array) -> Array:
     """A weighted mean of logarithms. A zero is never taken back, so it is taken at once."""
     xp, is_zero = namespace(new), abs(new) == np.inf
     if not REDOING.get():
         return xp.where(is_zero, new, share * new + (1 - share) * old)
-    # Only sums are exact, and not products. And a mask of -1e300 would take a thousand sweeps to arrive.
-    leaps = (share == 1) | ((share > 0) & (abs(new - old) > depth_limit(np.float64)))
-    return xp.where(is_zero | leaps, new, old + share * (new - old))
+    # A mask of -1e300 would take a thousand sweeps to arrive, so it leaps. If all leapt together, they could swing
+    # for ever. So on each turn half of the factors wait, and take a token step to show that they have not settled.
+    is_far, mixed = abs(new - old) > depth_limit(np.float64), np.arange(1, 1 + new.shape[1]) * 2654435761
+    is_due = turn is None or (mixed.astype(np.int32)[None, :, None] * (turn[None, None] + 1) ** 2 > 0)
+    leaps = (share == 1) | ((share > 0) & is_far & is_due)
+    return xp.where(is_zero | leaps, new, old + share * xp.where(is_far, 1, new - old))
 
 
 _at_fixed_point = jax.custom_jvp(_iterated, nondiff_argnums=(0,))

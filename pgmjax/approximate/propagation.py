@@ -252,7 +252,7 @@ def belief_propagation(
 
 
 def _propagated(graph: FactorGraph, start: Messages | None, how: Any) -> tuple[Array, tuple[Settled, Array]]:
-    """Each row's depth, how the messages settled, and each variable's best state."""
+    """The depths, how the messages settled, and each variable's best state."""
     schedule, maximised, sweeps, factors = how
     run = partial(settle, maximised=maximised, start=start, sweeps=sweeps)
     found = run(graph, schedule, factors=factors)

@@ -161,26 +161,18 @@ def gibbs(
 
 
 def _drawn(graph: FactorGraph, keys: Array, first: Array, how: Any) -> tuple[Array, tuple[Array, ...]]:
-    """Each row's depth; and the draws, marginals and R-hat, and which rows are possible."""
+    """The entries that were crossed; and the draws, marginals and R-hat, and which rows are possible."""
     fixed, chains, *counts = how
     sampler = _Sampler(graph, fixed, chains, keys, first)
     run, xp = sampler.run(*counts), sampler.xp
-    last, rows = (
-        run.draws[-1][:, chains - 1 :: chains].astype(np.int32),
-        np.arange(graph.field.shape[1])[None],
-    )
-    depths = [
-        xp.where(sampler.possible, 0, -np.inf)[None],
-        xp.asarray(graph.field)[graph.states.starts[:, None] + last, rows],
-    ]
+    # A mask that is forced is still crossed by the last chain's last draw.
+    last, rows = run.draws[-1][:, chains - 1 :: chains].astype(np.int32), np.arange(len(graph.constant))[None]
+    depths = [xp.asarray(graph.field)[graph.states.starts[:, None] + last, rows]]
     for scopes, shape, logs, *_ in graph.groups:
         own = np.arange(len(scopes))[:, None] % logs.shape[1]
         depths.append(xp.asarray(logs)[_entries(scopes, shape, last), own, rows % logs.shape[2]])
-    return xp.concatenate(depths, dtype=run.halves.dtype), (
-        run.draws,
-        *sampler.summary(run),
-        sampler.possible,
-    )
+    every = xp.where(sampler.possible[None], xp.concatenate(depths, dtype=run.halves.dtype), -np.inf)
+    return every, (run.draws, *sampler.summary(run), sampler.possible)
 
 
 def _entries(scopes: Array, shape: tuple[int, ...], codes: Array) -> Array:
@@ -249,7 +241,7 @@ class _Sampler:
         elif xp is not np and may_have_zeros:
             masks = [logs > -np.inf for logs in (self.graph.field, *[group.logs for group in groups])]
             outline = states.lengths, [group.scopes for group in groups], layout.slots
-            state, failed = _searched_on_host(for_host(), outline, masks, state, stuck, keys[0, :1].sum())
+            state, failed = _searched_on_host(for_host(), outline, masks, state, stuck, keys[0, 0])
             self.possible = self.possible & ~failed
         self.chains = self.chains._replace(state=state)
 
