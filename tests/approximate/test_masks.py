@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import pgmjax as pj
-from pgmjax.approximate import belief_propagation, best_state, bounds, compress, gibbs
+from pgmjax.approximate import belief_propagation, best_state, bounds, compress, gibbs, quadrature
 
 LEAST = float(np.finfo(np.float32).min)
 MASKS = np.array([-1e4, -1e9, -1e30, LEAST], np.float32)
@@ -81,3 +81,13 @@ def test_bounds_do_not_take_an_overflow_for_a_zero():
 
 def test_a_state_past_a_mask_is_not_proven_best():
     assert best_state(torn(UNARY, np.float64(-1e30)), ENDS).bound > 0
+
+
+def test_points_keep_their_weights_or_have_none():
+    heater = pj.ThresholdCPD("heater", "heat", threshold=1, below=0.8, above=0.05)
+    lamp = pj.TableCPD("lamp", ["heater"], logits=[[0, -1e30], [0, -1e30]])
+    room = pj.BayesianNetwork([pj.LinearGaussian("heat", intercept=0, std=1), heater, lamp])
+    plain = quadrature(room, {"heater": 1}).marginals["heat"].mean
+    masked = quadrature(room, {"heater": 1}, log_likelihood={"lamp": [-1e30, -1e30]})
+    assert_allclose([masked.marginals["heat"].mean[0], masked.log_prob], [plain[0], -1e30])
+    assert np.isnan(quadrature(room, {"heater": 1, "lamp": 1}).marginals["heat"].mean)
