@@ -1,9 +1,7 @@
 """Bucket elimination on plates: the pass up, and the pass down to posteriors, counts and states."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import reduce
 from math import prod
-from operator import or_
 from typing import Any, NamedTuple
 
 import jax
@@ -75,12 +73,17 @@ def eliminate(
 
 def _crosses_masks(question: PlateQuestion, tops: list[Array]) -> Array:
     """The worlds in which some row of a bucket, or else of the roots, has nothing that is not behind a mask."""
-    schedule, dtype = question.schedule, question.arithmetic.dtype
+    schedule, xp, dtype = question.schedule, question.xp, question.arithmetic.dtype
     copies = [schedule.copies[bucket.result] for bucket in schedule.buckets]
     copies.append(sum(schedule.copies[term] * link.most for term, link, _ in schedule.roots))
     numbers = [each[-2:] for each in (*question.families.values(), *question.given.soft.values())]
-    tables = [question.xp.asarray(entries, dtype) for entries, is_log in numbers if is_log]
-    return reduce(or_, [is_deep(top, depth_limit(dtype, n), tables, (1,)) for top, n in zip(tops, copies)])
+    tables = [xp.asarray(entries, dtype) for entries, is_log in numbers if is_log]
+    # In units of their limits and side by side, they take one kernel.
+    depths = [
+        xp.broadcast_to(top / depth_limit(dtype, n), (question.worlds, top.shape[1]))
+        for top, n in zip(tops, copies)
+    ]
+    return is_deep(xp.concatenate(depths, 1), 1, tables, (1,))
 
 
 def copies_of(question: PlateQuestion) -> dict[int, Copies]:

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from pgmjax.contraction.exact import ORDINARY_DEPTH, may_be_masked, mended
+from pgmjax.contraction.recurrence import any_of
 from pgmjax.contraction.semiring import REDOING
 from pgmjax.core.arrays import Array, is_traced, marked_where, namespace, traced_dtype, unshared
 from pgmjax.core.caching import lazy
@@ -161,7 +162,7 @@ class PlateQuestion:
             wrong |= xp.isnan(array).any() if is_traced(array) else False
         for name, codes in self.codes.items():
             least = 0 if name in self.given.hard.complete else GAP
-            wrong = wrong | ((codes < least) | (codes >= self.size(name))).any(1)
+            wrong = wrong | any_of((codes < least) | (codes >= self.size(name)), (1,))
         return marked_where(wrong, total)
 
     def result(self, array: Array) -> Array:

@@ -50,7 +50,6 @@ from pgmjax.models.relational.logic.lifted.counts import (
     search_posterior,
     search_rests,
     summed,
-    summed_unchecked,
 )
 from pgmjax.models.relational.logic.lifted.signs import NotCounted, SignedTerms, check_digits, has_nan
 from pgmjax.models.relational.logic.lifted.witnesses import by_mask, either, nothing_found
@@ -212,7 +211,7 @@ def log_total(
 def _total(
     weights: Array, evidence: EvidenceLogs, census: Census, whole: Census | None, levelled: bool
 ) -> Array:
-    total = summed_unchecked(weights, evidence, census).log_total
+    total = summed(weights, evidence, census, checked=False).log_total
     if is_traced(total):
         # Its derivatives are posteriors.
         total = with_nan_marker(total, total, is_too_deep(total, weights, evidence, census))

@@ -90,16 +90,6 @@ class Shares(NamedTuple):
     searches: list[list[Array]]
 
 
-def summed(weights: Array, evidence: EvidenceLogs, census: Census, semiring: Semiring = Logs) -> Shares:
-    """Sum or maximise over everything. The total and the counts are NaN in a world that `is_too_deep`."""
-    shares = summed_unchecked(weights, evidence, census, semiring)
-    lost = is_too_deep(shares.log_total, weights, evidence, census)
-    return shares._replace(
-        log_total=marked_where(lost, shares.log_total),
-        counts=marked_where(lost[:, None, None], shares.counts),
-    )
-
-
 def is_too_deep(log_total: Array, weights: Array, evidence: EvidenceLogs, census: Census) -> Array:
     """Whether every world must pay so much weight that float64 rounds away the differences between them."""
     pairs = float(sum(sum(block.sizes) for block in census.blocks)) ** 2
@@ -107,10 +97,10 @@ def is_too_deep(log_total: Array, weights: Array, evidence: EvidenceLogs, census
     return is_deep(log_total, limit, [-abs(weights), *evidence.values()])
 
 
-def summed_unchecked(
-    weights: Array, evidence: EvidenceLogs, census: Census, semiring: Semiring = Logs
+def summed(
+    weights: Array, evidence: EvidenceLogs, census: Census, semiring: Semiring = Logs, checked: bool = True
 ) -> Shares:
-    """The same as `summed`, for the total alone, which is right at any depth."""
+    """Sum or maximise over everything. If `checked`, the total and the counts are NaN where it `is_too_deep`."""
     graph, xp = census.graph, namespace(weights, *evidence.values())
     pieces, totals, profiles, cells = dict[Scope, list[Array]](), {}, {}, {}
     for scope, own in graph.pieces.items():
@@ -146,6 +136,8 @@ def summed_unchecked(
         scores = scores + each.sum(1).T[None]
         searches.append([over(t, semiring.total(t, -1)[..., None])[None] for t in (states, *tables)])
     log_total = net([semiring.total(each, (1, 2)) for each in _by_sign(scores, census)])
+    if checked:
+        log_total = marked_where(is_too_deep(log_total, weights, evidence, census), log_total)
     return Shares(log_total, over(scores, log_total[:, None, None]), steps, profiles, pieces, searches)
 
 
