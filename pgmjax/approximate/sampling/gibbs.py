@@ -179,7 +179,7 @@ def _entries(scopes: Array, shape: tuple[int, ...], codes: Array) -> Array:
     """(..., factors, lanes): which entry of each table some (..., variables, lanes) codes pick."""
     entries: Array = 0
     for variables, size in zip(scopes.T, shape):
-        entries = entries * size + codes[..., variables, :]
+        entries = entries * size + codes[..., variables, :].astype(int)
     return entries
 
 
