@@ -38,7 +38,8 @@ def on_any_mesh(verb: Callable[..., Any], /, *arguments: Any, **keywords: Any) -
 
     with jax.sharding.use_abstract_mesh(automatic):
         arguments, keywords = _mapped(lambda a: jax.sharding.reshard(a, _spec()), (arguments, keywords))
-        found = verb(*arguments, **keywords)
+        # A result that makes its arrays when they are first read must make them on this mesh.
+        _tracers(found := verb(*arguments, **keywords))
     with jax.sharding.use_abstract_mesh(mesh):
         return _mapped(by_rows, found)
 

@@ -69,6 +69,9 @@ def check(name):
     with jax.set_mesh(mesh):
         found.append(jax.jit(partial(step, scores))(model, sharded))
         found.append(jax.jit(partial(step, by_hand(scores, mesh)))(model, sharded))
+    if name == "chain":
+        beliefs = jax.jit(lambda rows: model.filter(rows)["state"].values)(sharded)
+        assert_allclose(beliefs, model.filter(rows)["state"].values, rtol=1e-4, atol=1e-5)
     if name != "plates":
         with pj.options(devices=jax.devices()):
             found.append(jax.jit(partial(step, scores))(model, rows))
