@@ -440,9 +440,7 @@ class TemporalModel(Module, ABC):
         def mass(models: list[Self], group: Sequences) -> Array:
             steps = zip(*[model._engine(group).chain_rule(group, names).steps for model in models])
             # A cross-entropy is linear in the first posterior, so only the second's impossible states are steep.
-            return sum(
-                own.mass(each[-1] if measure == "cross_entropy" else own) for each in steps for own in each
-            )
+            return sum(each[0].mass(each[-1] if measure == "cross_entropy" else each[0]) for each in steps)
 
         for group in map(not_empty, batch.groups):
             rules = [model._engine(group).chain_rule(group, names) for model in models]
@@ -450,6 +448,8 @@ class TemporalModel(Module, ABC):
                 raise ModelError(f"the two models differ in their arrows or their sizes. {UNROLL}")
             totals.append(total := sum(rule.log_prob for rule in rules))
             parts = [getattr(own, measure)(*others) for own, *others in zip(*[rule.steps for rule in rules])]
+            if len(rules) > 1 and is_traced(rules[1].margins):
+                parts += [own.opened(other) for own, other in zip(rules[0].steps, rules[1].steps)]
             found = sum(parts, namespace(total).zeros_like(total))
             steep = is_traced(group.plain_weights, [rule.margins for rule in rules])
             sums.append(Source(lambda *inputs: inputs, models, group, may_be_zero=steep).steep(found, mass))

@@ -8,10 +8,13 @@ from collections.abc import Callable, Sequence
 from math import e, pi
 from typing import NamedTuple, Protocol, Self, final
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from pgmjax.analysis.chain_information import Conditionals, entropy_of, kl_of, over_total
-from pgmjax.core.arrays import Array, finite, is_traced, namespace
+from pgmjax.contraction.semiring import with_nan_marker
+from pgmjax.core.arrays import Array, finite, is_traced, log_sum_exp, namespace
 from pgmjax.core.errors import EvidenceError, listing
 from pgmjax.core.names import Name, Names
 from pgmjax.factors.gaussian.gaussian import Gaussian
@@ -37,6 +40,9 @@ class StepPosterior(Protocol):
 
     def mass(self, other: Self) -> Array:
         """The posterior of the states that another rules out, summed over the sequences too."""
+
+    def opened(self, other: Self) -> Array:
+        """Zero for each sequence, with the derivative that a cross-entropy lacks by the other's zeros."""
 
 
 @final
@@ -73,6 +79,25 @@ class TableStep(NamedTuple):
     def mass(self, other: "TableStep") -> Array:
         return (self.values() * (other.conditionals.pairs == -np.inf)).sum()
 
+    def opened(self, other: "TableStep") -> Array:
+        """A state that the other comes to allow takes a share from the states beside it."""
+        theirs, limits = other.conditionals.pairs, np.finfo(other.conditionals.pairs.dtype)
+        given, own = log_sum_exp(theirs, 2), jnp.exp(self.conditionals.pairs).sum(2)
+        closed = jnp.where((theirs == -np.inf) & (own > 0)[:, :, None], other.values(), 0).sum(2)
+        # Beside so improbable a state, the derivatives of the values may have underflowed.
+        faint = given < np.log(limits.tiny) * 2 / 3
+        shares = with_nan_marker(closed * jnp.exp(-jnp.where(faint, 0, given)), closed, faint)
+        return _derivatives_of((own * jnp.log1p(shares)).sum((0, 1)))
+
+
+@jax.custom_jvp
+def _derivatives_of(zeros: Array) -> Array:
+    """Those zeros, which need not be computed unless they are differentiated."""
+    return jnp.zeros_like(zeros)
+
+
+_derivatives_of.defjvp(lambda primals, tangents: (*primals, *tangents))
+
 
 @final
 class GaussianStep(NamedTuple):
@@ -102,6 +127,9 @@ class GaussianStep(NamedTuple):
         return self.entropy() + self.kl(other)
 
     def mass(self, other: "GaussianStep") -> Array:
+        return 0.0
+
+    def opened(self, other: "GaussianStep") -> Array:
         return 0.0
 
 

@@ -336,6 +336,19 @@ def test_a_cross_entropy_has_a_derivative_by_a_zero_unless_the_other_model_has_i
 
 
 @pytest.mark.slow
+def test_a_kl_has_derivatives_by_the_zeros_of_the_second_model():
+    def kl(zeros):
+        array = jnp.array if isinstance(zeros, jax.Array) else np.array
+        q = pj.HMM(
+            array([1 - zeros[0], zeros[0]]), array([[0.5, 0.5], [zeros[1], 1 - zeros[1]]]), SYMBOLS.emission
+        )
+        return pj.HMM([1, 0], [[0.8, 0.2], [0, 1]], SYMBOLS.emission).kl(q, [0, 1, 1, 0])
+
+    slopes = [(kl(step) - kl([0.0, 0.0])) / 1e-8 for step in 1e-8 * np.eye(2)]
+    assert_allclose(jax.jit(jax.grad(kl))(np.zeros(2)), slopes, rtol=1e-4)
+
+
+@pytest.mark.slow
 def test_derivatives_that_do_not_exist_are_nan():
     onward = np.array([[0.5, 0.5], [0, 1]])
     slopes = jax.jit(jax.grad(lambda moves: pj.HMM([0.6, 0.4], moves, SYMBOLS.emission).entropy([0, 1, 1])))(
