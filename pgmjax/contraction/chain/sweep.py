@@ -15,7 +15,7 @@ from pgmjax.contraction.chain.answers import Ask, answer, loses_zeros, with_zero
 from pgmjax.contraction.chain.forward_backward import ChainShape, ChainTables, Way
 from pgmjax.contraction.chain.slice import Terms, degree_in_values, degree_of, is_left_to_right, pattern_of
 from pgmjax.contraction.chain.split_logs import SplitLogs
-from pgmjax.contraction.exact import depth_limit, doubted, mended
+from pgmjax.contraction.exact import depth_limit, doubted, may_be_masked, mended
 from pgmjax.contraction.kernels.decoding import SORTING
 from pgmjax.contraction.recurrence import execute, unless_any
 from pgmjax.contraction.runner.memory import for_concrete, in_bytes, memory_limit
@@ -64,8 +64,7 @@ def _noting_masks(
 ) -> tuple[ChainShape, ChainTables, Callable[..., Any]]:
     """The chain to run, and what has its results `mended`, unless no logarithm is low enough to be part of a mask."""
     tables = chain.logarithms(shape)
-    least = -depth_limit(chain.weights.dtype) / (1 + len(tables))
-    masked = any(is_traced(t) or np.min(t, where=t > -np.inf, initial=0) < least for t in tables)
+    masked = may_be_masked(tables, depth_limit(chain.weights.dtype) / (1 + len(tables)))
 
     def mend(found: Any, function: Any, more: Array | None, how: Any, in_logs: bool = False) -> Any:
         return (

@@ -17,7 +17,7 @@ from pgmjax.contraction.grammar.trees import TERMS, read_trees
 from pgmjax.contraction.recurrence import any_in_batch, unless_any
 from pgmjax.contraction.runner.memory import check_result_fits, in_bytes, room_for
 from pgmjax.contraction.runner.run import Axes, Cost, call
-from pgmjax.contraction.runner.tracing import by_rows, in_float64, mended
+from pgmjax.contraction.runner.tracing import by_rows, in_float64, with_rows_redone
 from pgmjax.contraction.semiring import Logs, MaxPlus, Semiring, Values
 from pgmjax.core.arrays import Array, constant, finite, marked_where, namespace, traced_dtype, unshared
 from pgmjax.core.errors import TooLarge
@@ -206,7 +206,7 @@ def _traced_passes(weights: TreeWeights, lengths: Array, is_log: bool, with_rule
         return _carefully(weights.blocks, rows, is_log, with_rules), None
 
     rows, doubted = (weights.words, weights.scores, lengths), found[1].doubted
-    return unless_any(doubted, found, lambda: mended(redo, rows, (found, None), doubted, 1)[0])
+    return unless_any(doubted, found, lambda: with_rows_redone(redo, rows, (found, None), doubted, 1)[0])
 
 
 @_traced_passes.defjvp

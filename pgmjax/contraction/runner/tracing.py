@@ -46,7 +46,7 @@ def in_traced_tiles(run: TileFunction, arrays: Any, sums: Any, rows: int, most: 
     return jax.lax.scan(turn, (empty, sums), np.arange(0, rows, tile, dtype=np.int32)[::-1])[0]
 
 
-def mended(
+def with_rows_redone(
     run: TileFunction, arrays: Any, found: tuple[Any, Any], doubted: Array, most: int
 ) -> tuple[Any, Any]:
     """What was found, with the doubted rows done by `run`, in tiles that begin where they do."""

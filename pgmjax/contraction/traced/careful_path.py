@@ -14,7 +14,7 @@ from pgmjax.contraction.kernels import costs
 from pgmjax.contraction.kernels.careful import CarefulProgram
 from pgmjax.contraction.kernels.operands import Operands, slice_states
 from pgmjax.contraction.runner.memory import rows_within
-from pgmjax.contraction.runner.tracing import in_float64, in_traced_tiles, mended
+from pgmjax.contraction.runner.tracing import in_float64, in_traced_tiles, with_rows_redone
 from pgmjax.contraction.semiring import REDOING, Scaled
 from pgmjax.contraction.tables import Segments, without_cancelling
 from pgmjax.contraction.traced.call import Arrays, Call, Flat, Found, PartGroup, places_of
@@ -77,7 +77,9 @@ class CarefulPath:
         """What the fast path found, with the doubted rows done again."""
         own = {part: each for part, each in found.gradients.items() if part in self.own or part == LOGS}
         sums = {part: each for part, each in found.gradients.items() if part not in own}
-        (by_row, own), sums = mended(self._tile, self._rows(), ((found.by_row, own), sums), rows, self.tile)
+        (by_row, own), sums = with_rows_redone(
+            self._tile, self._rows(), ((found.by_row, own), sums), rows, self.tile
+        )
         return Found(by_row, own | sums)
 
     def _rows(self) -> Any:
