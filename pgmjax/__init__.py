@@ -36,8 +36,8 @@ if TYPE_CHECKING:
     from pgmjax.factors.composite import IndependentCPD as IndependentCPD
     from pgmjax.factors.composite import MixtureCPD as MixtureCPD
     from pgmjax.factors.cpd import CPD as CPD
-    from pgmjax.factors.custom import DensityCPD as DensityCPD
-    from pgmjax.factors.custom import DiscreteCPD as DiscreteCPD
+    from pgmjax.factors.custom.density import DensityCPD as DensityCPD
+    from pgmjax.factors.custom.discrete import DiscreteCPD as DiscreteCPD
     from pgmjax.factors.gaussian.canonical import CanonicalFactor as CanonicalFactor
     from pgmjax.factors.gaussian.gaussian import Gaussian as Gaussian
     from pgmjax.factors.gaussian.linear_gaussian import LinearGaussian as LinearGaussian
@@ -123,9 +123,9 @@ _HOMES = {
     "ConditionalRates": "models.temporal.rates",
     "DBN": "models.temporal.dbn",
     "Database": "models.relational.logic.world",
-    "DensityCPD": "factors.custom",
+    "DensityCPD": "factors.custom.density",
     "DeterministicCPD": "factors.compact.deterministic",
-    "DiscreteCPD": "factors.custom",
+    "DiscreteCPD": "factors.custom.discrete",
     "EncapsulatedCPD": "models.conditional",
     "Error": "core.errors",
     "EvidenceError": "core.errors",

@@ -21,7 +21,7 @@ from pgmjax.core.arrays import Array, constant, finite, is_traced, log_sum_exp, 
 from pgmjax.core.errors import ModelError
 from pgmjax.core.names import Names
 from pgmjax.inference.chain_verbs import ChainQuestion, weighed, whole
-from pgmjax.inference.evidence import blanked, impossible_rows, per_row
+from pgmjax.inference.impossible import blanked, impossible_rows, per_row
 
 # About this many arrays have a number for each pair of states, position and row.
 _COPIES = 6

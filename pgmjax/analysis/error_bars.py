@@ -21,7 +21,8 @@ from pgmjax.core.options import options, with_progress
 from pgmjax.core.parameters import row_index
 from pgmjax.factors.cpd import standard_form
 from pgmjax.factors.tables.table_cpd import TableCPD
-from pgmjax.inference.evidence import Evidence, part_of, without_row_warnings
+from pgmjax.inference.evidence import Evidence, part_of
+from pgmjax.inference.impossible import without_row_warnings
 from pgmjax.inference.planned import posterior
 from pgmjax.inference.question import TOTAL, Question
 from pgmjax.learning.directed import Counted

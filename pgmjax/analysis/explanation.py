@@ -17,7 +17,8 @@ from pgmjax.core.errors import EvidenceError, ImpossibleEvidence, ModelError, Un
 from pgmjax.core.labels import GAP
 from pgmjax.core.names import Name, Names
 from pgmjax.core.parameters import keyed
-from pgmjax.inference.evidence import Evidence, likelihood_arguments, without_row_warnings
+from pgmjax.inference.evidence import Evidence, likelihood_arguments
+from pgmjax.inference.impossible import without_row_warnings
 
 if TYPE_CHECKING:
     import pandas as pd

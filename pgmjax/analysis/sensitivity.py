@@ -23,7 +23,8 @@ from pgmjax.core.names import Name
 from pgmjax.core.options import options
 from pgmjax.core.parameters import row_index, scalar
 from pgmjax.factors.compact.labelled import normalised
-from pgmjax.inference.evidence import Evidence, Weights, report_impossible
+from pgmjax.inference.evidence import Evidence, Weights
+from pgmjax.inference.impossible import report_impossible
 from pgmjax.inference.product import Product
 from pgmjax.inference.question import TOTAL, Question
 

@@ -20,7 +20,7 @@ from pgmjax.core.arrays import Array, constant, is_traced, namespace
 from pgmjax.core.matrices import with_rank
 from pgmjax.core.options import current_options, using
 from pgmjax.factors.tables.factor import Factor
-from pgmjax.inference.evidence import without_row_warnings
+from pgmjax.inference.impossible import without_row_warnings
 
 
 class Margin(NamedTuple):

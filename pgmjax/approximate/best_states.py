@@ -20,7 +20,8 @@ from pgmjax.core.errors import Error, ModelError, TooLarge
 from pgmjax.core.labels import GAP, Domain
 from pgmjax.core.names import Name
 from pgmjax.core.options import options, with_progress
-from pgmjax.inference.evidence import Evidence, report_impossible
+from pgmjax.inference.evidence import Evidence
+from pgmjax.inference.impossible import report_impossible
 from pgmjax.inference.results import MostProbable
 from pgmjax.models.model import Model
 

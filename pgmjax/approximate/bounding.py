@@ -24,7 +24,8 @@ from pgmjax.core.docstrings import documented
 from pgmjax.core.errors import ModelError, TooLarge
 from pgmjax.core.options import current_options, options, with_progress
 from pgmjax.graph.elimination import Heuristic, adjacency_of, eliminate
-from pgmjax.inference.evidence import Evidence, report_impossible
+from pgmjax.inference.evidence import Evidence
+from pgmjax.inference.impossible import report_impossible
 from pgmjax.inference.product import Product, Structure
 from pgmjax.models.model import Model
 

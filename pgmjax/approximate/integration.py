@@ -29,7 +29,8 @@ from pgmjax.factors.tables.factor import Factor
 from pgmjax.inference.continuous.conditionals import HybridProduct
 from pgmjax.inference.continuous.elimination import GaussianElimination
 from pgmjax.inference.engine import marginals, query, sample, total
-from pgmjax.inference.evidence import Evidence, report_impossible, without_row_warnings
+from pgmjax.inference.evidence import Evidence
+from pgmjax.inference.impossible import report_impossible, without_row_warnings
 from pgmjax.inference.results import Marginals
 from pgmjax.models.hybrid import HybridContents
 from pgmjax.models.networks import BayesianNetwork

@@ -40,7 +40,7 @@ from pgmjax.core.meshes import for_any_mesh
 from pgmjax.core.module import Module
 from pgmjax.core.names import Name
 from pgmjax.factors.tables.factor import Factor, LazyLogs
-from pgmjax.inference.evidence import report_impossible
+from pgmjax.inference.impossible import report_impossible
 from pgmjax.inference.product import Structure
 from pgmjax.inference.results import Marginals, MostProbable
 from pgmjax.models.model import Model

@@ -38,7 +38,7 @@ from pgmjax.factors.cpd import (
     log_likelihoods,
     mixed_moments,
 )
-from pgmjax.factors.custom import VECTOR, named_child
+from pgmjax.factors.custom.density import VECTOR, named_child
 from pgmjax.factors.families.cpd import FamilyCPD
 from pgmjax.factors.families.family import Family
 from pgmjax.factors.families.functions import categorical, not_reparameterised, randomness

@@ -26,16 +26,8 @@ from pgmjax.core.options import options
 from pgmjax.factors.gaussian.gaussian import Gaussian
 from pgmjax.factors.gaussian.mixture import Mixture
 from pgmjax.factors.tables.factor import Factor, LazyLogs
-from pgmjax.inference.evidence import (
-    NO_STATES,
-    AnyEvidence,
-    Asked,
-    Evidence,
-    Variables,
-    blanked,
-    impossible_rows,
-    per_row,
-)
+from pgmjax.inference.evidence import NO_STATES, AnyEvidence, Asked, Evidence, Variables
+from pgmjax.inference.impossible import blanked, impossible_rows, per_row
 from pgmjax.inference.plan_summary import PlanSummary
 from pgmjax.inference.results import Deferred, Marginals, MostProbable
 

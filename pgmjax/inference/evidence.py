@@ -1,8 +1,6 @@
-"""Whatever is given, hard or soft, discrete or continuous, in one form; and the rows that are impossible."""
+"""Whatever is given, hard or soft, discrete or continuous, in one form."""
 
-import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import compress
 from math import prod
 from typing import Any, NamedTuple, Protocol, Self, final
@@ -27,16 +25,14 @@ from pgmjax.core.arrays import (
     log,
     namespace,
     nan_unless,
-    nan_where,
     padded_rows,
     stack_vectors,
     traced_dtype,
 )
-from pgmjax.core.boundary import warn
 from pgmjax.core.caching import lazy
 from pgmjax.core.cases import Cases, check_codes, check_values
 from pgmjax.core.encoding import Allowed, SetsOfStates, encode, encode_mixed, measurement
-from pgmjax.core.errors import EvidenceError, ImpossibleEvidence, ImpossibleRowsWarning, kind_of, listing
+from pgmjax.core.errors import EvidenceError, kind_of, listing
 from pgmjax.core.labels import GAP, Domain, same_labels, stateless
 from pgmjax.core.matrices import set_at, with_rank
 from pgmjax.core.names import Name, Names
@@ -540,111 +536,8 @@ def checked_weights(weights: Array, name: Name, axes: Sequence[str], is_log: boo
     return weights
 
 
-# --- A row is impossible if its total is not above -inf. One such case raises, many warn, and a trace only marks.
-
-
-def unanswered(log_total: Array) -> Array | None:
-    """The rows that have no answer, or None if it is known that there are none."""
-    possible = log_total > -np.inf
-    # Counting takes a fraction of the time of `all`, which one small question notices.
-    return None if namespace(possible) is np and np.count_nonzero(possible) == possible.size else ~possible
-
-
-def impossible_rows(
-    log_total: Array, evidence: AnyEvidence, domain: Domain = NO_STATES, raises: bool = True
-) -> Array | None:
-    """The same, once they have been reported."""
-    impossible = unanswered(log_total)
-    if impossible is not None and namespace(impossible) is np:
-        report_impossible(~impossible, evidence, domain, raises)
-    return impossible
-
-
 def impossibility(terms: list[str]) -> str:
     """The message for one case, of which these things are given, if it has probability zero."""
     if terms:
         return f"the evidence has probability zero: {listing(terms, 40)}"
     return "every joint state has weight zero, so Z = 0"
-
-
-def report_impossible(possible: Array, evidence: AnyEvidence, domain: Domain, raises: bool) -> None:
-    """Warn once of all the rows that are not `possible`, or raise for a single case."""
-    if shape := evidence.shape:
-        which, labels = np.flatnonzero(~possible.reshape(shape[0], -1).all(1)), evidence.row_labels
-        names = listing(which if labels is None else labels[which])
-        message = (
-            f"the evidence has probability zero in {len(which):,} of {shape[0]:,} {evidence.noun}: {names}"
-        )
-        warn(message, ImpossibleRowsWarning)
-    elif raises:
-        raise ImpossibleEvidence(evidence.complaint(domain))
-
-
-@contextmanager
-def without_row_warnings() -> Iterator[None]:
-    """For a step whose impossible rows have been reported already, or are not the caller's."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", ImpossibleRowsWarning)
-        yield
-
-
-def blanked(array: Array, impossible: Array | None, gap: Any = np.nan) -> Array:
-    """An array whose last axis is the rows, with gaps in those that are impossible."""
-    if impossible is None:
-        return array
-    rows = impossible[(None,) * (array.ndim - 1)]
-    return nan_where(rows, array) if gap is np.nan else namespace(array, rows).where(rows, gap, array)
-
-
-def per_row(numbers: Array, evidence: AnyEvidence) -> Array:
-    """A number for each row, in the shape of the evidence: a float for one concrete case."""
-    if evidence.shape or namespace(numbers) is not np:
-        return numbers.reshape(evidence.shape)
-    return float(numbers[0])
-
-
-# --- The tables through which a column with gaps observes its variable.
-#
-# A code picks a row of an identity matrix, and a gap the row of ones after it. Many states would make
-# that matrix huge, so their code is cut into digits: each digit picks a row of a table of its own, and
-# only the observed state agrees with them all.
-
-_MOST_IN_ONE_DIGIT = 512
-_BASE = 8
-
-
-class Digit(NamedTuple):
-    """`code // step % base`, of a variable with `size` states."""
-
-    size: int
-    step: int
-    base: int
-
-    def table(self) -> Array:
-        """(base + 1, size): the states that each value of the digit allows, and then those that a gap does."""
-        check_result_fits(_BASE * self.base * self.size)
-        values = np.arange(self.size) // self.step % self.base
-        return np.vstack([np.arange(self.base)[:, None] == values, np.ones(self.size)])
-
-    def rows(self, codes: Array) -> Array:
-        """The row of the table that each code picks."""
-        values = codes if self.base == self.size else codes // self.step % self.base
-        return namespace(codes).where(codes < 0, self.base, values)
-
-
-def digits_of(size: int) -> list[Digit]:
-    """Those that together tell so many states apart."""
-    if size <= _MOST_IN_ONE_DIGIT:
-        return [Digit(size, 1, size)]
-    return [Digit(size, _BASE**at, _BASE) for at in range(size.bit_length()) if _BASE**at < size]
-
-
-def indicator_rows(codes: Array, complete: int, sizes: Sequence[int]) -> Array:
-    """Lines of codes, where each after the `complete` ones becomes a line for each digit of its size."""
-    xp = namespace(codes)
-    if max(sizes) <= _MOST_IN_ONE_DIGIT:
-        return xp.where(codes == GAP, np.array([0] * complete + [*sizes], np.int32)[:, None], codes)
-    lines = [
-        digit.rows(line)[None] for line, size in zip(codes[complete:], sizes) for digit in digits_of(size)
-    ]
-    return xp.concatenate([codes[:complete], *lines])

@@ -15,7 +15,8 @@ from pgmjax.factors.tables.block import Block, Form
 from pgmjax.factors.tables.factor import Factor
 from pgmjax.inference.assignments import most_probable
 from pgmjax.inference.engine import marginals
-from pgmjax.inference.evidence import NOTHING, Asked, Evidence, without_row_warnings
+from pgmjax.inference.evidence import NOTHING, Asked, Evidence
+from pgmjax.inference.impossible import without_row_warnings
 from pgmjax.inference.planned import Contraction, posterior
 from pgmjax.inference.product import Product, Structure
 

@@ -18,16 +18,9 @@ from pgmjax.core.errors import TooLarge
 from pgmjax.core.labels import GAP
 from pgmjax.core.options import with_progress
 from pgmjax.factors.compact.base import CompactCPD, Lowering
-from pgmjax.inference.evidence import (
-    Digit,
-    Evidence,
-    Weights,
-    digits_of,
-    impossible_rows,
-    indicator_rows,
-    part_of,
-    per_row,
-)
+from pgmjax.inference.evidence import Evidence, Weights, part_of
+from pgmjax.inference.impossible import impossible_rows, per_row
+from pgmjax.inference.indicators import Digit, digits_of, indicator_rows
 from pgmjax.inference.product import Product, Structure
 
 # --- A question's network, once the compact CPDs that it needs have joined the tables.

@@ -14,7 +14,8 @@ from pgmjax.core.cases import Cases
 from pgmjax.core.errors import ModelError
 from pgmjax.core.labels import Domain, default_states
 from pgmjax.factors.tables.block import Form
-from pgmjax.inference.evidence import gather, without_row_warnings
+from pgmjax.inference.evidence import gather
+from pgmjax.inference.impossible import without_row_warnings
 from pgmjax.inference.product import Product, Structure
 from pgmjax.learning.em import is_symmetric
 from pgmjax.learning.gradient import Leaves, Objective, climb, differentiable, is_float

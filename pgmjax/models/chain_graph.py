@@ -24,7 +24,7 @@ from pgmjax.factors.tables.checks import check_tables_fit
 from pgmjax.factors.tables.factor import Factor, Table
 from pgmjax.graph import Component, chain_components
 from pgmjax.graph.graphs import new_graph
-from pgmjax.inference.evidence import without_row_warnings
+from pgmjax.inference.impossible import without_row_warnings
 from pgmjax.models.networks import MarkovNetwork
 from pgmjax.models.undirected import Lowered
 

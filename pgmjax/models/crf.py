@@ -21,7 +21,7 @@ from pgmjax.core.names import Name, Names, as_names
 from pgmjax.core.parameters import Axis, real_array
 from pgmjax.factors.tables.block import FactorBlock
 from pgmjax.factors.tables.factor import Table
-from pgmjax.inference.evidence import without_row_warnings
+from pgmjax.inference.impossible import without_row_warnings
 from pgmjax.learning.em import is_symmetric
 from pgmjax.learning.gradient import Leaves, Objective, climb, summed
 from pgmjax.learning.objectives import Approximation, Likelihood, Method, fitting_by

@@ -23,7 +23,8 @@ from pgmjax.core.errors import Error, TooLarge, is_whole
 from pgmjax.core.meshes import for_any_mesh
 from pgmjax.core.options import current_options, options
 from pgmjax.graph.elimination import adjacency_of, eliminate
-from pgmjax.inference.evidence import Evidence, per_row, report_impossible, without_row_warnings
+from pgmjax.inference.evidence import Evidence
+from pgmjax.inference.impossible import per_row, report_impossible, without_row_warnings
 from pgmjax.inference.product import Product, Structure
 from pgmjax.inference.results import Marginals
 from pgmjax.learning.objectives import Approximation, Counter, counts_of

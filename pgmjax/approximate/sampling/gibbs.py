@@ -41,7 +41,8 @@ from pgmjax.core.errors import Error, ModelError, counted, is_whole
 from pgmjax.core.labels import GAP
 from pgmjax.core.meshes import for_any_mesh
 from pgmjax.core.options import Options
-from pgmjax.inference.evidence import Evidence, report_impossible
+from pgmjax.inference.evidence import Evidence
+from pgmjax.inference.impossible import report_impossible
 from pgmjax.inference.product import Product
 from pgmjax.inference.results import Marginals
 from pgmjax.learning.objectives import Approximation, Counter

@@ -37,7 +37,8 @@ from pgmjax.inference.engine import (
     by_state,
     query,
 )
-from pgmjax.inference.evidence import Asked, Evidence, blanked, part_of, unanswered
+from pgmjax.inference.evidence import Asked, Evidence, part_of
+from pgmjax.inference.impossible import blanked, unanswered
 from pgmjax.inference.plan_summary import PlanSummary
 from pgmjax.inference.planned import Contraction
 

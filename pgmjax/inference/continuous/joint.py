@@ -20,7 +20,8 @@ from pgmjax.factors.cpd import ContinuousCPD
 from pgmjax.factors.tables.block import Block, Form
 from pgmjax.factors.tables.factor import Factor
 from pgmjax.inference.engine import JointArrays, StateArrays, as_factor, as_factors
-from pgmjax.inference.evidence import Asked, Evidence, Variables, blanked, unanswered
+from pgmjax.inference.evidence import Asked, Evidence, Variables
+from pgmjax.inference.impossible import blanked, unanswered
 from pgmjax.inference.planned import Contraction
 from pgmjax.inference.product import Product, Structure
 

@@ -23,7 +23,7 @@ from pgmjax.factors.compact.contexts import RuleCPD, TreeCPD
 from pgmjax.factors.compact.deterministic import DeterministicCPD, _Lookup
 from pgmjax.factors.compact.noisy import NoisyMax
 from pgmjax.factors.compact.symmetric import NAMED, SymmetricCPD
-from pgmjax.factors.custom import REGISTERED, CustomCPD
+from pgmjax.factors.custom.base import REGISTERED, CustomCPD
 from pgmjax.factors.tables.checks import bad_row, spend
 from pgmjax.io import limits
 from pgmjax.io.saved.fields import LABEL, LABELS, STATES, declared, mapping, optional

@@ -21,7 +21,8 @@ from pgmjax.factors.compact.noisy import NoisyAnd, NoisyMax, NoisyOr
 from pgmjax.factors.compact.symmetric import SymmetricCPD
 from pgmjax.factors.composite import IndependentCPD, MixtureCPD
 from pgmjax.factors.cpd import CPD, ContinuousCPD
-from pgmjax.factors.custom import DensityCPD, DiscreteCPD
+from pgmjax.factors.custom.density import DensityCPD
+from pgmjax.factors.custom.discrete import DiscreteCPD
 from pgmjax.factors.gaussian.canonical import CanonicalFactor
 from pgmjax.factors.gaussian.gaussian import Gaussian
 from pgmjax.factors.gaussian.linear_gaussian import LinearGaussian

@@ -12,7 +12,8 @@ import numpy as np
 
 from pgmjax.core.errors import Error, FormatError, listing, suggestion
 from pgmjax.core.labels import Positions
-from pgmjax.factors.custom import DensityCPD, DiscreteCPD
+from pgmjax.factors.custom.density import DensityCPD
+from pgmjax.factors.custom.discrete import DiscreteCPD
 from pgmjax.factors.gaussian.gaussian import Gaussian
 from pgmjax.factors.tables.block import FactorBlock
 from pgmjax.factors.tables.checks import spend

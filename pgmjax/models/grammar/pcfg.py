@@ -32,7 +32,7 @@ from pgmjax.core.parameters import Axis
 from pgmjax.factors.tables.checks import bad_row, check_precision, check_range, fits_float32
 from pgmjax.inference import engine
 from pgmjax.inference.engine import StateArrays
-from pgmjax.inference.evidence import impossible_rows
+from pgmjax.inference.impossible import impossible_rows
 from pgmjax.inference.plan_summary import PlanSummary
 from pgmjax.learning.em import fit_by_em
 from pgmjax.learning.settings import (

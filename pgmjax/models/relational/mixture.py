@@ -34,15 +34,8 @@ from pgmjax.core.names import Name
 from pgmjax.factors.compact.labelled import checked, is_valid, normalised
 from pgmjax.factors.tables.factor import Factor, LazyLogs
 from pgmjax.inference.engine import Engine, JointArrays, MarginalArrays, StateArrays
-from pgmjax.inference.evidence import (
-    NO_STATES,
-    Asked,
-    Evidence,
-    Variables,
-    Weights,
-    likelihood_arguments,
-    without_row_warnings,
-)
+from pgmjax.inference.evidence import NO_STATES, Asked, Evidence, Variables, Weights, likelihood_arguments
+from pgmjax.inference.impossible import without_row_warnings
 from pgmjax.inference.masks import crosses_masks
 from pgmjax.inference.plan_summary import PlanSummary
 from pgmjax.inference.question import Question

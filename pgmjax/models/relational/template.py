@@ -17,7 +17,7 @@ from pgmjax.core.module import Module
 from pgmjax.core.names import Names, as_names
 from pgmjax.factors.tables.factor import Factor, LazyLogs
 from pgmjax.inference import engine
-from pgmjax.inference.evidence import impossible_rows
+from pgmjax.inference.impossible import impossible_rows
 from pgmjax.inference.plan_summary import PlanSummary
 from pgmjax.inference.results import Marginals, MostProbable, has_numbers
 from pgmjax.models.model import Model, listed

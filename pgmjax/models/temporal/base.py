@@ -21,7 +21,8 @@ from pgmjax.core.module import Module
 from pgmjax.core.names import Names, as_names
 from pgmjax.core.parameters import Timeline, row_index, scalar
 from pgmjax.inference import engine
-from pgmjax.inference.evidence import NO_STATES, blanked, impossible_rows, per_row
+from pgmjax.inference.evidence import NO_STATES
+from pgmjax.inference.impossible import blanked, impossible_rows, per_row
 from pgmjax.inference.plan_summary import PlanSummary
 from pgmjax.models.networks import BayesianNetwork
 from pgmjax.models.temporal.arguments import TEMPORAL_TEXTS, Observed, SequenceKeywords

@@ -21,7 +21,7 @@ from pgmjax.core.arrays import Array, is_traced, namespace, nan_unless, traced_d
 from pgmjax.core.names import Name, Names
 from pgmjax.core.options import current_options
 from pgmjax.factors.tables.table_cpd import TableCPD
-from pgmjax.inference.evidence import digits_of
+from pgmjax.inference.indicators import digits_of
 from pgmjax.models.temporal.columns import belief_terms, columns_of
 from pgmjax.models.temporal.sequences import Belief, Sequences
 from pgmjax.models.temporal.template import Previous, TwoSlices, entries_of, margins_of, plain

@@ -11,7 +11,7 @@ from pgmjax.core.labels import Domain, States, checked_states, default_states, o
 from pgmjax.core.names import Name, Names
 from pgmjax.core.parameters import Axis, read, relabelled, tagged_labels
 from pgmjax.factors.cpd import CPD
-from pgmjax.factors.custom import DiscreteCPD
+from pgmjax.factors.custom.discrete import DiscreteCPD
 from pgmjax.factors.gaussian.gaussian import Gaussian
 from pgmjax.factors.gaussian.vector import VectorGaussian, unrepeated
 from pgmjax.factors.tables.factor import Factor

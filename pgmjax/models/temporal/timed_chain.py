@@ -41,7 +41,7 @@ from pgmjax.core.options import current_options
 from pgmjax.factors.tables.factor import Factor
 from pgmjax.factors.tables.table_cpd import TableCPD
 from pgmjax.inference.engine import StateArrays
-from pgmjax.inference.evidence import without_row_warnings
+from pgmjax.inference.impossible import without_row_warnings
 from pgmjax.inference.plan_summary import PlanSummary
 from pgmjax.models.networks import BayesianNetwork
 from pgmjax.models.temporal.columns import agreeing, belief_terms, kept_of, weighing
