@@ -147,6 +147,16 @@ def test_masks_that_the_mass_avoids_never_call_the_host(monkeypatch):
     assert_allclose(compiled(pj.chain, "gradient")(unary, pairs), margin(right, 1), atol=1e-6)
 
 
+def test_observed_masks_whose_sum_is_out_of_range_are_not_impossible():
+    def log_total(same):
+        links = [pj.Factor([0, other], log_values=same) for other in (1, 2)]
+        return pj.MarkovNetwork([pj.Factor([3], [0.3, 0.7]), *links]).log_partition({0: 0, 1: 1, 2: 1})
+
+    total, slopes = jax.jit(jax.value_and_grad(log_total))(np.float32([[0, LEAST], [LEAST, 0]]))
+    assert total == LEAST
+    assert_allclose(slopes, [[0, 2], [0, 0]])
+
+
 ON_ONE_CORE = """
 import os
 os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])

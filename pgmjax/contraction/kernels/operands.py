@@ -58,13 +58,15 @@ class Operands:
 
     def log_product(self, tables: Tables, codes: Array) -> Array:
         """For tensors with no free index, the logarithm of their product in each row."""
-        if not self.tensors:
-            return 0.0
+        return self.logs(tables, codes).sum(0) if self.tensors else 0.0
+
+    def logs(self, tables: Tables, codes: Array) -> Array:
+        """The (tensors, rows) terms of that."""
         entries = look_up(tables.entries, self.starts(tables, codes))
         if not tables.any_log:
-            return log(entries).sum(0)
+            return log(entries)
         xp, is_log = namespace(entries), tables.is_log[self.tables][:, None]
-        return xp.where(is_log, entries, log(xp.where(is_log, 1, entries))).sum(0)
+        return xp.where(is_log, entries, log(xp.where(is_log, 1, entries)))
 
 
 # --- Running a sliced plan: each slice is one more row, and the rows of a case are merged afterwards.

@@ -420,5 +420,14 @@ def _rows(
         entries = [
             part[0] if at in read else np.zeros(part.shape[1], job.dtype) for at, part in enumerate(parts)
         ]
-        log_total += scalars.log_product(job.tables.holding(jnp.concatenate(entries)), codes.T)
+        logs = scalars.logs(job.tables.holding(jnp.concatenate(entries)), codes.T)
+        may_overflow = job.may_be_masked and not REDOING.get()
+        log_total = _within_range(log_total, logs) if may_overflow else log_total + logs.sum(0)
     return [log_total, *more]
+
+
+def _within_range(log_total: Array, logs: Array) -> Array:
+    """`log_total + logs.sum(0)`, which stops at the dtype's least number. Past it, masks would look impossible."""
+    unit = 2.0**20
+    total, least = log_total / unit + (logs / unit).sum(0), float(np.finfo(logs.dtype).min) / unit
+    return jnp.where((total < least) & (total > -np.inf), least + (total - constant(total)), total) * unit

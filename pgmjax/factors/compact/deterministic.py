@@ -6,9 +6,9 @@ from itertools import product
 from math import prod
 from typing import Any, final
 
-import jax
 import numpy as np
 
+from pgmjax.contraction.runner.tracing import on_host
 from pgmjax.core.aliases import Assignment, NameOrNames, StateLabels
 from pgmjax.core.arrays import Array, is_dict_like, is_traced, joint_states, namespace
 from pgmjax.core.docstrings import documented
@@ -116,10 +116,7 @@ class DeterministicCPD(CompactCPD):
             steps = len(table) // np.cumprod(self.sizes[:-1], dtype=np.int32)
             states = xp.asarray(table)[(codes * steps[:, None]).sum(0)]
         elif is_traced(codes):
-            shape = jax.ShapeDtypeStruct(codes.shape[1:], np.int32)
-            states = jax.pure_callback(
-                lambda c: self._evaluated(axes, c), shape, codes, vmap_method="sequential"
-            )
+            (states,) = on_host(lambda own: [self._evaluated(axes, own)], [codes.shape[1:]], codes)
         else:
             states = self._evaluated(axes, codes)
         return ProbabilityRows(xp.where(states[:, None] == np.arange(self.sizes[-1])[None], 1.0, 0.0), False)
