@@ -270,7 +270,7 @@ KINDS = {
         ZOO["markov-logic"](), {"person": ["A", "B"]}, "Mood", "Smokes", [each[:2] for each in ILL]
     ),
 }
-QUICK = {"tables", "Gaussian network"}
+QUICK = {"tables"}
 every_kind = pytest.mark.parametrize("name", KINDS)
 compiled_kinds = pytest.mark.parametrize(
     "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in KINDS]

@@ -19,12 +19,14 @@ import pgmjax
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
+# The pages whose examples compile longest.
+SLOW = {"approximate", "crfs", "extending", "grammars"}
 LOOSE = doctest.NORMALIZE_WHITESPACE | doctest.ELLIPSIS
 
 
 @pytest.mark.parametrize(
     "page",
-    [pytest.param(page, marks=[pytest.mark.slow] * (page.name == "approximate.md")) for page in PAGES],
+    [pytest.param(page, marks=[pytest.mark.slow] * (page.stem in SLOW)) for page in PAGES],
     ids=lambda page: page.name,
 )
 def test_a_pages_examples_run(page, tmp_path, monkeypatch):

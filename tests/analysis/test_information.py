@@ -238,6 +238,7 @@ def gaussian(weight):
     )
 
 
+@pytest.mark.slow
 def test_gaussians():
     p, q = gaussian(1.5), gaussian(0.5).to_markov()
     assert p.entropy() == pytest.approx(1.5 * np.log(2 * np.pi * np.e))

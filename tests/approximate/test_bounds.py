@@ -77,6 +77,7 @@ def test_a_model_that_is_refused_is_bounded_within_the_budget():
     assert lower < estimate < upper < lower + 15 and peak < 2**23
 
 
+@pytest.mark.slow
 def test_traced():
     model = spin_glass(np.random.default_rng(0), 3)
     cases = pj.Cases([0], [[0], [1]])

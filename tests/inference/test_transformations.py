@@ -148,6 +148,7 @@ def test_the_gradient_by_log_values_is_the_marginal():
         assert_allclose(factor.parameters, gradient, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_shared_table_sums_its_gradients_over_a_grid_with_large_steps(x64):
     grid = np.arange(81).reshape(9, 9)
     edges = np.concatenate([np.stack([g[:, :-1].ravel(), g[:, 1:].ravel()], 1) for g in (grid, grid.T)])

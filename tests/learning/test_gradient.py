@@ -193,6 +193,7 @@ def test_a_crf_is_fitted_to_examples_of_unequal_length():
     assert 0 < fit.history[-1] - total(crf, inputs, targets) < 12
 
 
+@pytest.mark.slow
 def test_a_batch_of_chains_gives_the_same_fit_as_a_list():
     crf = pj.CRF.linear_chain(scores, TRUE)
     inputs, targets = examples(crf, [4] * 16)

@@ -80,6 +80,7 @@ def test_a_traced_network_can_be_exported():
     assert "callback" not in jax.export.export(ask)(chain(3, 1)).mlir_module()
 
 
+@pytest.mark.slow
 def test_a_trace_is_right_where_float32_is_not_enough():
     ask, shape = jax.jit(lambda model: model.marginals()), growing(2, 20, 1)
     for seed in range(40):

@@ -28,6 +28,7 @@ def along(gradient, directions):
     return sum(np.vdot(each, own) for each, own in zip(jax.tree.leaves(gradient), directions))
 
 
+@pytest.mark.slow
 def test_gradients_are_right_at_zeros_and_where_float32_underflows():
     rng = np.random.default_rng(0)
     start, rules, words = random_arrays(rng, (3, 2, 2))

@@ -101,6 +101,7 @@ def test_moment_matching_takes_a_dbn():
         pj.approximate.MomentMatching(linear())
 
 
+@pytest.mark.slow
 def test_the_derivative_by_a_weight():
     columns = CASES["linear"][1]
     slope = jax.jit(jax.grad(lambda pull: linear(pull).log_prob(columns)))(0.8)

@@ -204,6 +204,7 @@ def test_moment_matching_takes_a_likelihood():
 @pytest.mark.parametrize(
     "case", ["HMM", *[pytest.param(name, marks=pytest.mark.slow) for name in ("DBN", "CTBN", "switching")]]
 )
+@pytest.mark.slow
 def test_the_gradient_by_a_likelihood_is_right_at_zero_too(case):
     case = Case(case)
     name, weights = next(iter(case.soft.items()))
