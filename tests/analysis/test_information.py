@@ -164,6 +164,7 @@ def test_wide_compact_cpds_stay_compact_or_are_refused():
         noisy.entropy()
 
 
+@pytest.mark.slow
 def test_under_jit_and_grad(by_terms):
     def model(w):
         tables = [pj.Factor(["a", "b"], log_values=w[0]), pj.Factor(["b", "c"], log_values=w[1])]
@@ -312,6 +313,7 @@ def test_the_derivative_by_a_probability_of_zero_is_nan_and_the_others_are_right
 
 
 @pytest.mark.parametrize("few", [pytest.param(0, marks=pytest.mark.slow), 64])
+@pytest.mark.slow
 def test_a_zero_that_rules_out_no_state_of_what_is_measured_has_its_derivative(few, monkeypatch):
     monkeypatch.setattr(information, "_FEW", few)
 

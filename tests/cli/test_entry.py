@@ -24,6 +24,7 @@ def test_help_imports_no_array_library(words):
     assert not imported & {"jax", "numpy", "pandas"}
 
 
+@pytest.mark.slow
 def test_a_closed_pipe_is_quiet(pgmjax, tmp_path):
     reader, writer = os.pipe()
     os.close(reader)

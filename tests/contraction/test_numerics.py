@@ -65,6 +65,7 @@ def test_extreme_models_in_jax_with_small_and_large_steps(seed):
 
 @quietly
 @pytest.mark.parametrize("sizes", [(2, 3), (6, 7)])
+@pytest.mark.slow
 def test_extreme_models_in_a_float32_trace(sizes):
     model = extreme_model(1, 1, sizes, 6)
     compiled = jax.jit(lambda m: answers(m, FRAME))

@@ -93,6 +93,7 @@ class AlwaysInDoubt(fast_path.UnderflowGuard):
     floor = 1e300
 
 
+@pytest.mark.slow
 def test_per_example_potentials(kernel):
     weights = np.arange(5) - 1.0
 
@@ -104,6 +105,7 @@ def test_per_example_potentials(kernel):
     )
 
 
+@pytest.mark.slow
 def test_shared_values_with_zeros_over_cases(kernel):
     weights = np.arange(5) - 1.0
 
@@ -120,6 +122,7 @@ def test_shared_values_with_zeros_over_cases(kernel):
     assert_same(jax.value_and_grad(ours), jax.value_and_grad(theirs), with_zeros(potentials()))
 
 
+@pytest.mark.slow
 def test_posteriors_at_zeros_forward_and_in_reverse(kernel):
     def both(posteriors):
         def run(w, direction):

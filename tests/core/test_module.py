@@ -87,6 +87,7 @@ class Field(pj.MarkovNetwork):
 
 
 @pytest.mark.parametrize("last", [WET, X])
+@pytest.mark.slow
 def test_a_subclass_keeps_its_class_on_either_engine(last):
     model, given = Titled("weather", [RAIN, last]), {last.child: 1}
     assert type(model) is Titled and type(pj.BayesianNetwork([RAIN, last])) is pj.BayesianNetwork

@@ -151,6 +151,7 @@ def test_a_density_may_differ_at_the_first_step_and_by_regime():
     close(*found)
 
 
+@pytest.mark.slow
 def test_sensitivity_is_to_the_parameters():
     model = pj.BayesianNetwork([Z, binomial()[0]])
     slope = jax.grad(lambda m: m.query("z", {"y": 1})[1])(model).cpd("y").p

@@ -241,6 +241,7 @@ def test_features_may_be_in_any_units():
 
 
 @pytest.mark.parametrize(("inputs", "offset"), [(4, 1000), (180, 30)])
+@pytest.mark.slow
 def test_many_inputs_may_be_in_any_units_and_far_from_zero(inputs, offset):
     rng = np.random.default_rng(0)
     plain = rng.normal(size=(1000, inputs))
@@ -271,6 +272,7 @@ def field(graph, form):
 @pytest.mark.parametrize(
     ("graph", "form"), [(nx.complete_graph(4), "factors"), (nx.cycle_graph(4), "matrix")]
 )
+@pytest.mark.slow
 def test_a_gaussian_field_takes_nearly_collinear_data_and_refuses_collinear(graph, form):
     frame, model = pd.DataFrame(np.random.default_rng(0).normal(size=(50, 4))), field(graph, form)
     tied, near = frame.copy(), frame.copy()

@@ -45,6 +45,7 @@ def compact_cpds(p, q):
     ]
 
 
+@pytest.mark.slow
 def test_every_compact_cpd_reaches_its_generator():
     model, start = (pj.BayesianNetwork(CAUSES + compact_cpds(*ps)) for ps in ((0.85, 0.2), (0.4, 0.5)))
     frame = draws(model, 6000)

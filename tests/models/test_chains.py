@@ -154,6 +154,7 @@ def test_gradients_are_expected_counts_even_at_forbidden_pairs():
         assert by_pair[0, 1] == 0
 
 
+@pytest.mark.slow
 def test_the_hessian_is_the_covariance():
     rng = np.random.default_rng(0)
     unary, pairwise = rng.normal(size=(3, 2)), np.array([[0.3, -np.inf], [0.1, 0]])
@@ -185,6 +186,7 @@ def test_what_a_concrete_call_refuses_is_nan_under_a_trace():
     assert_allclose(log_z(unary, np.array([3, 3, 2, 4])), [np.log(8), np.nan, np.log(4), np.nan], rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_the_code_does_not_grow_with_the_length():
     def lines(length):
         def verbs(unary, codes):
@@ -242,6 +244,7 @@ def test_the_derivative_by_a_zero_likelihood_weight():
     assert_allclose(jax.jit(jax.grad(log_prob))(weights), expected, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_the_derivative_of_marginals_by_a_zero_likelihood_weight():
     rng = np.random.default_rng(0)
     model, weights = pj.chain(rng.normal(size=(4, 3)), rng.normal(size=(3, 3))), np.array([0, 0.5, 2])

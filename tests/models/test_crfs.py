@@ -110,6 +110,7 @@ def test_the_independencies_of_a_chain_graph():
         assert found == [("A", "B", []), ("A", "D", ["B", "C"]), ("B", "C", ["A", "D"])]
 
 
+@pytest.mark.slow
 def test_a_chain_graph_under_grad():
     def log_prob(model):
         return model.log_prob({"C": 1, "D": 1})

@@ -87,6 +87,7 @@ def test_the_mode_of_an_unobserved_child(cpd, both):
     assert model.most_probable({"a": 1}, variables="x").assignment == {"x": grid[densities[1].argmax()]}
 
 
+@pytest.mark.slow
 def test_under_jit_and_grad():
     waits = FamilyCPD("x", ["a"], Gamma(), shape=[3, 1.5], rate=2)
     shares = FamilyCPD("s", ["a"], BETA, natural=[[1, 2], [0.5, -0.5]])

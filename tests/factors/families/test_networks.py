@@ -93,6 +93,7 @@ def test_a_bayesian_network_is_a_family_that_is_linear_without_immoralities(seed
     assert family.is_linear == moral
 
 
+@pytest.mark.slow
 def test_a_chain_is_linear_and_a_collider_is_curved():
     chain = BayesianFamily(uniform_on({"A": "", "B": "A", "C": "B"}))
     assert (chain.linear.rank, chain.size, chain.is_linear) == (5, 5, True)

@@ -154,6 +154,7 @@ def test_derivatives_of_two_orders_at_a_zero_weight(monkeypatch):
     close(curvature, np.subtract(*differences) / 4e-8, 1e-4)
 
 
+@pytest.mark.slow
 def test_verbs_under_jit():
     model = random_network(3, 5)
     cases = model.encode(gappy_frame(model, 4, 0))

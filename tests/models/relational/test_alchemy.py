@@ -139,6 +139,7 @@ def test_a_database_is_refused_with_its_line(read, statement, message):
 
 
 @pytest.mark.parametrize(("text", "extension"), [(MLN, "mln"), (DB, "db")], ids=["mln", "db"])
+@pytest.mark.slow
 def test_a_mutated_file_is_read_or_refused(read, text, extension):
     rng, tokens, outcomes = np.random.default_rng(0), re.findall(r"\w+|<?=>|.", text, re.DOTALL), set()
     strangers = [*"()!*+=,.{}\"^?#\0\n-'é²", "<=>", "/*", "*/", " EXIST ", " v ", "1e400", "...", "9" * 30]

@@ -458,6 +458,7 @@ def test_a_huge_weight_cancels_from_the_probability_of_many_pairs(traced):
             assert_allclose(both(weights)[1], [0, 100 * expit(1)], 1e-5, 1e-2)
 
 
+@pytest.mark.slow
 def test_the_probability_of_many_pairs_is_refused_where_huge_weights_contradict():
     mln = pj.MarkovLogic(["F(p, p)"], ["F(x, y)", "!F(x, y)"], [1e30, 1e30])
     assert_allclose(mln.log_partition({"p": 1000}), 1e36)

@@ -76,6 +76,7 @@ def draws():
 
 
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.slow
 def test_a_generator_is_recovered(draws, method):
     train, held_out = draws[:600], draws[600:]
     fit = BLANK.fit(train.to_dict("records"), method=method)

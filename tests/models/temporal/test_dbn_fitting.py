@@ -276,6 +276,7 @@ def test_hidden_gaussians_reach_the_generator_from_a_blank():
 
 
 @pytest.mark.parametrize("compact", [False, True])
+@pytest.mark.slow
 def test_a_hidden_switch_of_hidden_gaussians(compact):
     def switch(stay):
         either = pj.NoisyOr("s", [previous("s")], probs=[stay], leak=0.2)

@@ -34,6 +34,7 @@ def test_factorial_with_a_gaussian():
     assert_allclose(dbn.to_hmm("y").log_prob([0.1, 2.5]), dbn.log_prob({"y": [0.1, 2.5]}))
 
 
+@pytest.mark.slow
 def test_many_chains_never_form_the_flat_matrix():
     rng, count = np.random.default_rng(0), 18
     emission = pj.TableCPD("observation", [7], M2)
