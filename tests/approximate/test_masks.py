@@ -36,7 +36,7 @@ def test_a_tree_has_exact_gradients():
     def belief(unary, mask):
         return belief_propagation(torn(unary, mask), ENDS, sweeps=5).marginals[1].values[0]
 
-    weights = np.exp(np.cumsum(np.append(0, UNARY[:, 0] - UNARY[:, 1])))
+    weights = np.exp(np.cumsum(np.append(np.float64(0), UNARY[:, 0] - UNARY[:, 1])))
     # The first k variables are in state 0.
     zeros, shares = np.tri(4, 3, -1), weights / weights.sum()
     mean = shares @ zeros
