@@ -67,6 +67,15 @@ def doubted(log_total: Array, flags: Array) -> Array:
     return namespace(log_total, flags).where(flags, np.inf, log_total)
 
 
+def sum_in_range(log_total: Array, logs: Array, axis: int | None = None) -> Array:
+    """A total plus logarithms, summed along any `axis`. It stops at the dtype's least number, as -inf is impossible."""
+    unit = 2.0**20
+    total = log_total / unit + (logs / unit if axis is None else (logs / unit).sum(axis))
+    xp, least = namespace(total), float(np.finfo(total.dtype).min) / unit
+    with np.errstate(invalid="ignore"):
+        return xp.where((total < least) & (total > -np.inf), least + (total - constant(total)), total) * unit
+
+
 # --- A JAX program whose sums and maxima are exact. All else is done on the nearest floats.
 
 # The least whole limb counts in units of 2^10. With 30 bits in each, 2^23 numbers can be added.

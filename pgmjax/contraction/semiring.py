@@ -255,6 +255,11 @@ def saturated(array: Array) -> Array:
     return _to_derivatives(lambda x: jnp.where(jnp.isinf(x), jnp.sign(x) * held, x), array)
 
 
+def is_faint(logs: Array) -> Array:
+    """Which probabilities are so small that a float cannot hold what a zero adds to their logarithm's derivative."""
+    return logs < float(np.log(np.finfo(logs.dtype).tiny)) * 2 / 3
+
+
 def gain_of(logs: Array) -> Array:
     """The exponential of what a zero is multiplied by, in such a unit. Many thousands can be added."""
     xp = namespace(logs)

@@ -29,6 +29,7 @@ from pgmjax.contraction.semiring import (
     Logs,
     Values,
     gain_of,
+    is_faint,
     nan_marker_of,
     saturated,
     with_nan_marker,
@@ -148,9 +149,7 @@ def answer(
 
 def _far_behind(logs: Array) -> Array:
     """The predictions in which a zero could add more to a state than the tangent of its logarithm can hold."""
-    return ((logs > -np.inf) & (logs < float(np.log(np.finfo(logs.dtype).tiny)) * 2 / 3)).any(
-        1, keepdims=True
-    )
+    return ((logs > -np.inf) & is_faint(logs)).any(1, keepdims=True)
 
 
 def _updated(chain: ChainTables, how: tuple[ChainShape, Ask, Way]) -> tuple[Array, Any]:

@@ -18,7 +18,7 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from pgmjax.contraction.exact import EXPANSIONS, can_redo, depth_limit, if_needed
+from pgmjax.contraction.exact import EXPANSIONS, can_redo, depth_limit, if_needed, sum_in_range
 from pgmjax.contraction.kernels.operands import Operands
 from pgmjax.contraction.network import Indices, Network, Posterior, Ranked, Result, Task, volume
 from pgmjax.contraction.recurrence import any_of
@@ -422,12 +422,5 @@ def _rows(
         ]
         logs = scalars.logs(job.tables.holding(jnp.concatenate(entries)), codes.T)
         may_overflow = job.may_be_masked and not REDOING.get()
-        log_total = _within_range(log_total, logs) if may_overflow else log_total + logs.sum(0)
+        log_total = sum_in_range(log_total, logs, 0) if may_overflow else log_total + logs.sum(0)
     return [log_total, *more]
-
-
-def _within_range(log_total: Array, logs: Array) -> Array:
-    """`log_total + logs.sum(0)`, which stops at the dtype's least number. Past it, masks would look impossible."""
-    unit = 2.0**20
-    total, least = log_total / unit + (logs / unit).sum(0), float(np.finfo(logs.dtype).min) / unit
-    return jnp.where((total < least) & (total > -np.inf), least + (total - constant(total)), total) * unit

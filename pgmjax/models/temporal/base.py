@@ -10,8 +10,9 @@ import jax
 import numpy as np
 
 from pgmjax.analysis.steepness import Source
+from pgmjax.contraction.exact import sum_in_range
 from pgmjax.core.aliases import NameOrNames, Seed
-from pgmjax.core.arrays import Array, constant, is_pandas, is_traced, namespace, nan_unless
+from pgmjax.core.arrays import Array, is_pandas, is_traced, namespace, nan_unless
 from pgmjax.core.cases import Cases
 from pgmjax.core.docstrings import documented
 from pgmjax.core.errors import EvidenceError, ModelError, is_whole, listing
@@ -109,7 +110,9 @@ class TemporalModel(Module, ABC):
         sequences = not_empty(sequences)
         found = self._engine(sequences, belief).filter(sequences, belief)
         return (
-            found if belief is None else found._replace(log_prob=_in_range(found.log_prob, belief.log_prob))
+            found
+            if belief is None
+            else found._replace(log_prob=sum_in_range(found.log_prob, belief.log_prob))
         )
 
     def _smoothed(self, sequences: Sequences) -> Inferred:
@@ -265,7 +268,7 @@ class TemporalModel(Module, ABC):
         found = self._filtered(batch.groups[0], belief)
         impossible, log_prob = impossible_rows(found.log_prob, batch), found.log_prob
         if batch.offsets:
-            log_prob = _in_range(log_prob, batch.offsets[0].astype(log_prob.dtype))
+            log_prob = sum_in_range(log_prob, batch.offsets[0].astype(log_prob.dtype))
 
         def latest(array: Array) -> Array:
             array = _shaped(sequences, impossible, array)
@@ -577,17 +580,6 @@ def check_steps(steps: Any, name: str = "steps", least: int = 0) -> int:
     if not is_whole(steps, least):
         raise EvidenceError(f"{name} must be a whole number, at least {least}, not {steps!r}")
     return int(steps)
-
-
-def _in_range(first: Array, second: Array) -> Array:
-    """A sum of log-probabilities that stops at the dtype's least number, since later steps take -inf for impossible."""
-    with np.errstate(over="ignore", invalid="ignore"):
-        xp = namespace(total := first + second)
-        if xp is np and total.min(initial=0) > -np.inf:
-            return total
-        overflows = (total == -np.inf) & (first > -np.inf) & (second > -np.inf)
-        least = (first - constant(first)) + (second - constant(second)) + np.finfo(total.dtype).min
-        return xp.where(overflows, least, total)
 
 
 def _dated(sequences: Sequences, timeline: Timeline | None) -> Sequences:

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pgmjax.analysis.chain_information import Conditionals, entropy_of, kl_of, over_total
-from pgmjax.contraction.semiring import with_nan_marker
+from pgmjax.contraction.semiring import is_faint, with_nan_marker
 from pgmjax.core.arrays import Array, finite, is_traced, log_sum_exp, namespace
 from pgmjax.core.errors import EvidenceError, listing
 from pgmjax.core.names import Name, Names
@@ -81,11 +81,11 @@ class TableStep(NamedTuple):
 
     def opened(self, other: "TableStep") -> Array:
         """A state that the other comes to allow takes a share from the states beside it."""
-        theirs, limits = other.conditionals.pairs, np.finfo(other.conditionals.pairs.dtype)
+        theirs = other.conditionals.pairs
         given, own = log_sum_exp(theirs, 2), jnp.exp(self.conditionals.pairs).sum(2)
         closed = jnp.where((theirs == -np.inf) & (own > 0)[:, :, None], other.values(), 0).sum(2)
         # Beside so improbable a state, the derivatives of the values may have underflowed.
-        faint = given < np.log(limits.tiny) * 2 / 3
+        faint = is_faint(given)
         shares = with_nan_marker(closed * jnp.exp(-jnp.where(faint, 0, given)), closed, faint)
         return _derivatives_of((own * jnp.log1p(shares)).sum((0, 1)))
 

@@ -76,8 +76,7 @@ def _crosses_masks(question: PlateQuestion, tops: list[Array]) -> Array:
     schedule, xp, dtype = question.schedule, question.xp, question.arithmetic.dtype
     copies = [schedule.copies[bucket.result] for bucket in schedule.buckets]
     copies.append(sum(schedule.copies[term] * link.most for term, link, _ in schedule.roots))
-    numbers = [each[-2:] for each in (*question.families.values(), *question.given.soft.values())]
-    tables = [xp.asarray(entries, dtype) for entries, is_log in numbers if is_log]
+    tables = [xp.asarray(entries, dtype) for entries, is_log in question.floats if is_log]
     # In units of their limits and side by side, they take one kernel.
     depths = [
         xp.broadcast_to(top / depth_limit(dtype, n), (question.worlds, top.shape[1]))
@@ -230,8 +229,7 @@ def _hidden_marginals(
 
 
 def _nan_marker(question: PlateQuestion) -> Array | None:
-    numbers = [each[-2:] for each in (*question.families.values(), *question.given.soft.values())]
-    return nan_marker_of([entries for entries, is_log in numbers if not is_log])
+    return nan_marker_of([entries for entries, is_log in question.floats if not is_log])
 
 
 def expected_counts(question: PlateQuestion, weights: Array) -> tuple[Array, dict[str, Array]]:

@@ -49,7 +49,7 @@ class PlateQuestion:
     ) -> None:
         self.families, self.given, self.variables = families, given, given.variables
         self.worlds, counts, asked = prod(given.worlds), given.variables.counts, set(asked)
-        floats = [(each.table, each.is_log) for each in families.values()] + [*given.soft.values()]
+        floats = self.floats
         self.dtype = traced_dtype([array for array, _ in floats], given.hard, seed)
         self.arithmetic = Arithmetic(
             self.dtype, any(is_traced(array) and not is_log for array, is_log in floats)
@@ -76,6 +76,11 @@ class PlateQuestion:
                 # This refuses a child whose parent does not exist.
                 if parent.name in self.variables.legal or not counts[parent.name]:
                     self._link(child, parent)
+
+    @property
+    def floats(self) -> list[tuple[Array, bool]]:
+        """Each table and each piece of soft evidence, and whether it is in logarithms."""
+        return [(each.table, each.is_log) for each in self.families.values()] + [*self.given.soft.values()]
 
     @lazy
     def schedule(self) -> BucketSchedule:
@@ -156,9 +161,7 @@ class PlateQuestion:
             return total
         xp = self.xp
         wrong = xp.zeros(1, bool)
-        for array in [family.table for family in self.families.values()] + [
-            each.entries for each in self.given.soft.values()
-        ]:
+        for array, _ in self.floats:
             wrong |= xp.isnan(array).any() if is_traced(array) else False
         for name, codes in self.codes.items():
             least = 0 if name in self.given.hard.complete else GAP
